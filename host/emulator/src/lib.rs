@@ -7,6 +7,7 @@
 //! every choice from one seed.
 
 mod config;
+mod counter;
 mod fault;
 mod machine;
 mod memory;

@@ -6,6 +6,7 @@ use corosensei::Yielder;
 use rankfold_kernels::emulated::{Position, Processor, Site, Strength};
 use rankfold_kernels::{Pack, warp};
 
+use crate::counter::Counter;
 use crate::fault::{FaultKind, Violation};
 use crate::memory::{self, POISON, Sharing};
 use crate::polls::{Bytes, Polls};
@@ -117,6 +118,32 @@ impl Processor for Core<'_> {
         self.in_shared(self.block, offset, 4, site, |place| word.copy_from_slice(place));
         let word = u32::from_le_bytes(word).wrapping_add(1);
         self.write_shared(self.block, offset, &word.to_le_bytes(), site);
+    }
+
+    fn open_counter(&self, counter: u32, site: Site) {
+        self.maybe_yield();
+        self.write_shared(self.block, counter, &Counter::default().to_bytes(), site);
+    }
+
+    fn count(&self, block: u32, counter: u32, bytes: i32, site: Site) {
+        self.maybe_yield();
+        let block = self.or_stop(self.block_of_cluster(block), site);
+        let old = self.read_counter(block, counter, site);
+        let new = self.or_stop(old.count(bytes), site);
+        let store = |place: &mut [u8]| place.copy_from_slice(&new.to_bytes());
+        self.in_shared(block, counter, Counter::BYTES, site, store);
+        if new.is_odd != old.is_odd {
+            self.state().wake_watchers(split(shared_address(block, counter)).0);
+        }
+    }
+
+    fn wait_for_posts(&self, counter: u32, is_odd: bool, site: Site) {
+        self.maybe_yield();
+        while self.read_counter(self.block, counter, site).is_odd == is_odd {
+            let line = split(shared_address(self.block, counter)).0;
+            self.state().watchers.entry(line).or_default().push(self.id);
+            self.wait(Wait::Poll { until_ns: u64::MAX }, site);
+        }
     }
 
     /// The source is read now, and the target holds poison until the wait.
@@ -340,6 +367,12 @@ impl Core<'_> {
         self.in_shared(block, offset, bytes.len(), site, |place| place.copy_from_slice(bytes));
         self.state().wake_watchers(split(shared_address(block, offset)).0);
         self.polls.borrow_mut().wrote();
+    }
+
+    fn read_counter(&self, block: BlockId, offset: u32, site: Site) -> Counter {
+        let mut bytes = [0; Counter::BYTES];
+        self.in_shared(block, offset, bytes.len(), site, |place| bytes.copy_from_slice(place));
+        self.or_stop(Counter::from_bytes(bytes), site)
     }
 
     fn in_shared(

@@ -35,6 +35,7 @@ pub(super) struct Plan {
     pub cluster: u32,
     /// The columns of a row that each thread takes.
     pub loads: u32,
+    pub covered_packs: u32,
     pub shared_bytes: u32,
 }
 
@@ -108,8 +109,9 @@ impl Work {
     }
 
     fn fit(self, room: Room, staged: bool, block: u32, cluster: u32, loads: u32) -> Option<Plan> {
-        let staged_packs = if staged { block * loads * self.width } else { 0 };
-        let shared_bytes = shared_bytes(self.row_bytes, staged_packs);
+        let block_packs = block * loads * self.width;
+        let covered_packs = cluster * block_packs;
+        let shared_bytes = shared_bytes(covered_packs, if staged { block_packs } else { 0 });
         let clusters = (room.max_grid(block, shared_bytes) / cluster).min(self.rows);
         let is_small = room.slots(block, shared_bytes) >= self.least_slots;
         (shared_bytes <= MAX_SHARED_BYTES && clusters > 0 && is_small).then_some(Plan {
@@ -117,27 +119,22 @@ impl Work {
             block,
             cluster,
             loads,
+            covered_packs,
             shared_bytes,
         })
     }
 
     /// Roughly nanoseconds, fitted to the cases of `rankfold bench` on an H100 under every plan.
-    fn cost(self, room: Room, Plan { grid, block, cluster, loads, shared_bytes }: Plan) -> u64 {
-        let cluster_barrier = if cluster > 1 { 350 } else { 0 };
+    fn cost(self, room: Room, Plan { grid, block, cluster, loads, .. }: Plan) -> u64 {
         // All of a block's accesses take one multiprocessor's path to memory.
         let accesses = block * loads * self.fan_in;
-        // Large blocks that start early pile up unevenly, wherever the launch before leaves room.
-        let piles_up = block > 128
-            && grid > room.multiprocessors()
-            && room.admits_next(grid, block, shared_bytes);
-        let per_row =
-            1300 + 700 * loads + cluster_barrier + accesses * 6 / 10 + 400 * u32::from(piles_up);
+        let per_row = 1300 + 700 * loads + accesses * 8 / 10;
         // Each 128 bytes of a row cost a store to every other block of the cluster. Past some
         // number of those in all, they queue up.
         let rows = u64::from(self.rows) * u64::from(room.sharing);
         let remote_stores = rows * u64::from(self.row_bytes / 128 * (cluster - 1));
         let turns = u64::from(self.rows.div_ceil(grid / cluster));
-        turns * u64::from(per_row) + remote_stores.saturating_sub(16_384) / 10
+        turns * u64::from(per_row) + remote_stores.saturating_sub(4096) / 20
     }
 }
 
@@ -177,16 +174,17 @@ mod tests {
                 prop_assert!(staged || room.sharing > 16);
                 return Ok(());
             };
-            let Plan { grid, block, cluster, loads, shared_bytes } = plan;
+            let Plan { grid, block, cluster, loads, covered_packs, shared_bytes } = plan;
             prop_assert!(columns(row_bytes, width) * width * 16 >= row_bytes);
             prop_assert!(cluster * block * loads >= columns(row_bytes, width));
+            prop_assert_eq!(covered_packs, cluster * block * loads * width);
             prop_assert!(block.is_multiple_of(32) && (32..=512).contains(&block));
             prop_assert!(cluster == 1 || (room.gpu.has_clusters && cluster <= 8));
             prop_assert!(grid.is_multiple_of(cluster) && (1..=rows).contains(&(grid / cluster)));
             prop_assert!(grid <= room.max_grid(block, shared_bytes) && shared_bytes <= 48 << 10);
             prop_assert!(loads == 1 || mode != Mode::Fast || (!room.gpu.has_clusters && width < 4));
             let staging_bytes = if staged { 32 * block * loads * width } else { 0 };
-            prop_assert!(shared_bytes >= 16 + 8 * row_bytes.div_ceil(128) + staging_bytes);
+            prop_assert!(shared_bytes >= 32 + covered_packs + staging_bytes);
         }
     }
 }

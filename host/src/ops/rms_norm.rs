@@ -128,6 +128,7 @@ impl<'a> NormCall<'a> {
             row_bytes: (hidden * size_of::<T>()) as u32,
             columns: 0,
             loads: 0,
+            covered_packs: 0,
             staged: 0,
             hidden: hidden as f32,
             epsilon,
@@ -176,7 +177,8 @@ impl<'a> NormCall<'a> {
     /// The kernel's arguments.
     pub fn rows(&self, pieces: Pieces, width: u32, plan: Plan, staged: bool) -> Rows {
         let columns = norm_plan::columns(self.rows.row_bytes, width);
-        Rows { pieces, columns, loads: plan.loads, staged: staged.into(), ..self.rows }
+        let Plan { loads, covered_packs, .. } = plan;
+        Rows { pieces, columns, loads, covered_packs, staged: staged.into(), ..self.rows }
     }
 
     /// What a graph must keep in order to replay the call.

@@ -42,6 +42,10 @@ pub trait Processor {
     /// `block` counts within the cluster.
     fn store_shared(&self, block: u32, offset: u32, bytes: usize, value: Pack, site: Site);
     fn increment_shared(&self, offset: u32, site: Site);
+    fn open_counter(&self, counter: u32, site: Site);
+    /// Counts bytes that are expected or, if negative, that have been posted.
+    fn count(&self, block: u32, counter: u32, bytes: i32, site: Site);
+    fn wait_for_posts(&self, counter: u32, is_odd: bool, site: Site);
     fn copy_async(&self, offset: u32, address: u64, site: Site);
     fn end_copy_group(&self);
     /// Spares the `newest` groups, and any copies after them.
@@ -158,13 +162,41 @@ impl Core<'_> {
 
     pub unsafe fn prefetch(self, _address: u64, _bytes: u32) {}
 
+    pub unsafe fn prefetch_pack(self, _address: u64) {}
+
     #[track_caller]
     pub unsafe fn store_cluster(self, block: u32, offset: u32, bytes: usize, value: Pack) {
         self.0.store_shared(block, offset, bytes, value, Location::caller());
     }
 
     #[track_caller]
+    pub unsafe fn open_counter(self, counter: u32) {
+        self.0.open_counter(counter, Location::caller());
+    }
+
+    #[track_caller]
+    pub unsafe fn post(self, block: u32, offset: u32, value: u32, counter: u32) {
+        self.0.store_shared(block, offset, 4, Pack([value, 0, 0, 0]), Location::caller());
+        self.0.count(block, counter, -4, Location::caller());
+    }
+
+    #[track_caller]
+    pub unsafe fn expect_posts(self, counter: u32, bytes: u32) {
+        self.0.count(self.block_in_cluster(), counter, bytes as i32, Location::caller());
+    }
+
+    #[track_caller]
+    pub unsafe fn wait_for_posts(self, counter: u32, parity: u32) {
+        self.0.wait_for_posts(counter, parity != 0, Location::caller());
+    }
+
+    #[track_caller]
     pub unsafe fn copy_async(self, offset: u32, address: u64) {
+        self.0.copy_async(offset, address, Location::caller());
+    }
+
+    #[track_caller]
+    pub unsafe fn copy_async_cached(self, offset: u32, address: u64) {
         self.0.copy_async(offset, address, Location::caller());
     }
 

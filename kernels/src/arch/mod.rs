@@ -5,6 +5,7 @@
 pub mod emulated;
 #[cfg(target_arch = "nvptx64")]
 pub(crate) mod nvptx;
+pub(crate) mod posts;
 
 #[cfg(not(target_arch = "nvptx64"))]
 pub(crate) use emulated as target;
@@ -269,6 +270,16 @@ impl Thread<'_> {
         unsafe { self.0.prefetch(start.address(), packs * Pack::BYTES as u32) }
     }
 
+    /// [`prefetch`](Self::prefetch) for one pack, on any GPU.
+    ///
+    /// # Safety
+    /// As there.
+    #[inline(always)]
+    pub(crate) unsafe fn prefetch_pack(self, place: Global<Pack>) {
+        // SAFETY: the caller's duties are the instruction's.
+        unsafe { self.0.prefetch_pack(place.address()) }
+    }
+
     /// Stores to the shared memory of `block` in this cluster. Its threads may read the value after
     /// a [cluster barrier](Self::cluster_barrier).
     ///
@@ -292,6 +303,17 @@ impl Thread<'_> {
     pub unsafe fn copy_async(self, to: Shared<Pack>, from: Global<Pack>) {
         // SAFETY: the caller's duties are the instruction's.
         unsafe { self.0.copy_async(to.offset_bytes(), from.address()) }
+    }
+
+    /// [`copy_async`](Self::copy_async) through the L1 cache, for data that many blocks read.
+    ///
+    /// # Safety
+    /// As there.
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) unsafe fn copy_async_cached(self, to: Shared<Pack>, from: Global<Pack>) {
+        // SAFETY: the caller's duties are the instruction's.
+        unsafe { self.0.copy_async_cached(to.offset_bytes(), from.address()) }
     }
 
     /// Waits for this thread's asynchronous copies.

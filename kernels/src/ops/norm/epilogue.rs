@@ -1,20 +1,19 @@
 //! What becomes of a row's summed packs: bias, residual, and the norm.
 //!
 //! The new residual is needed again after the row's sum of squares. It stays in registers if it
-//! fits, or else in shared memory where the old one was staged, or else it is written at
-//! once and read back.
+//! fits, or else in shared memory where the old one was staged, or else it is read back.
 
 use super::place::Place;
 use super::row_sum::RowSum;
-use crate::arch::target::{fma, sqrt};
+use crate::arch::target::{fma, opaque, sqrt};
 use crate::comm::mailbox::{SLOT_STRIDE, first_slot};
 use crate::element::{Dtype, with_dtype};
 use crate::unroll::unroll;
 use crate::{Global, Pack, Shared};
 
 /// The shared memory of a block that stages `staged_packs` of each row.
-pub const fn shared_bytes(row_bytes: u32, staged_packs: u32) -> u32 {
-    RowSum::end_bytes(row_bytes) + 2 * staged_packs * Pack::BYTES as u32
+pub const fn shared_bytes(covered_packs: u32, staged_packs: u32) -> u32 {
+    RowSum::end_bytes(covered_packs) + 2 * staged_packs * Pack::BYTES as u32
 }
 
 /// Runs `$body` for each pack of a batch that exists. In a `FAST` kernel the element type is
@@ -53,7 +52,7 @@ impl<'a, const N: usize, const FAST: bool> Epilogue<'a, N, FAST> {
     #[inline(always)]
     pub unsafe fn new(at: Place<'a, N, FAST>, row: u64) -> Self {
         let mut this =
-            Self { at, row, sum: RowSum::new(at.rows.row_bytes), latest: [Pack::ZERO; N] };
+            Self { at, row, sum: RowSum::new(at.rows.covered_packs), latest: [Pack::ZERO; N] };
         // SAFETY: the launch's conditions cover the weights.
         unsafe {
             this.begin(row);
@@ -81,7 +80,8 @@ impl<'a, const N: usize, const FAST: bool> Epilogue<'a, N, FAST> {
         // SAFETY: the launch's conditions cover the windows and the slots, which are this thread's.
         unsafe {
             if rows.bias.address() != 0 {
-                let bias = at.window(rows.bias, 0, load);
+                // Computed ahead of the rows, this address would spill.
+                let bias = at.window(rows.bias, opaque(0u32).into(), load);
                 unroll!(k < N => {
                     let bias = bias.load::<FAST>(t, (first + k as u32) * SLOT_STRIDE);
                     sums[k] = add(rows.dtype, sums[k], bias).0;
@@ -93,10 +93,13 @@ impl<'a, const N: usize, const FAST: bool> Epilogue<'a, N, FAST> {
                 let residual =
                     if at.is_staged() { t.load_shared(slot) } else { old.load::<false>(t, offset) };
                 (sums[k], squares[k]) = add(dtype, sums[k], residual);
-                if !at.is_staged() {
+                if at.is_staged() {
+                    new.store::<true>(t, offset, sums[k]);
+                    if !at.is_single() {
+                        t.store_shared(slot, sums[k]);
+                    }
+                } else {
                     new.store::<false>(t, offset, sums[k]);
-                } else if !at.is_single() {
-                    t.store_shared(slot, sums[k]);
                 }
             });
             unroll!(k < N => {
@@ -135,10 +138,6 @@ impl<'a, const N: usize, const FAST: bool> Epilogue<'a, N, FAST> {
                                 at.window(rows.weight, 0, load).load::<false>(t, offset),
                             )
                         };
-                        // Only now, because a cluster's barrier waits for the stores before it.
-                        if at.is_staged() {
-                            new.store::<true>(t, offset, value);
-                        }
                         output.store::<FAST>(
                             t,
                             offset,
@@ -161,8 +160,15 @@ impl<'a, const N: usize, const FAST: bool> Epilogue<'a, N, FAST> {
                     let pack = first + k as u32;
                     if (pack < at.width) & column.reaches(pack * SLOT_STRIDE) {
                         let from = column.start.at((pack * SLOT_STRIDE).into());
+                        let to = self.slot(kind, load, pack);
                         // SAFETY: a staged row is whole packs, and the slot is this thread's.
-                        unsafe { at.t.copy_async(self.slot(kind, load, pack), from) };
+                        unsafe {
+                            match kind {
+                                Kind::Residual => at.t.copy_async(to, from),
+                                // All blocks read the same few lines, and would queue up at L2.
+                                Kind::Weight => at.t.copy_async_cached(to, from),
+                            }
+                        }
                     }
                 });
             }
@@ -175,7 +181,7 @@ impl<'a, const N: usize, const FAST: bool> Epilogue<'a, N, FAST> {
     fn slot(&self, kind: Kind, load: u32, pack: u32) -> Shared<Pack> {
         let Place { t, rows, width } = self.at;
         let first = first_slot((load * t.block_size() + t.index()).into(), 2 * width) as u32;
-        Shared::new(RowSum::end_bytes(rows.row_bytes))
+        Shared::new(RowSum::end_bytes(rows.covered_packs))
             .at(first)
             .at((2 * pack + kind as u32) * SLOT_STRIDE)
     }

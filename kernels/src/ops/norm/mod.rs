@@ -52,6 +52,8 @@ pub struct Rows {
     pub columns: u32,
     /// The columns of a row that each thread takes.
     pub loads: u32,
+    /// The packs of all the columns that a cluster's threads take, which may reach past the row.
+    pub covered_packs: u32,
     /// Non-zero if residual and weights are prefetched into shared memory, which needs every buffer
     /// and row to be whole packs.
     pub staged: u32,
@@ -97,15 +99,14 @@ impl<const STAGED: bool> Kernel for Alone<STAGED> {
 
     #[inline(always)]
     unsafe fn run(t: Thread<'_>, rows: &Rows) {
+        let (wait, open) = (|| t.wait_for_previous_launch(), |()| source::Local);
         // SAFETY: the launch meets the conditions of `Rows`, and every thread makes these calls.
         unsafe {
-            row_sum::meet_cluster(t);
-            t.wait_for_previous_launch();
             if STAGED {
                 let at = Place::<{ ALONE_WIDTH as usize }, true> { t, rows, width: ALONE_WIDTH };
-                normalise(at, || source::Local);
+                normalise(at, wait, open);
             } else {
-                normalise(Place::<2, false> { t, rows, width: ALONE_WIDTH }, || source::Local);
+                normalise(Place::<2, false> { t, rows, width: ALONE_WIDTH }, wait, open);
             }
         }
     }
@@ -124,12 +125,12 @@ macro_rules! collective {
                 // SAFETY: the launch meets the conditions of `Args`, and every thread makes these
                 // calls.
                 unsafe {
-                    row_sum::meet_cluster(t);
-                    let ticket = args.draw_ticket(t, rows.pieces.parity != 0);
                     normalise(
                         Place::<{ $batch }, EXACT> { t, rows, width: $width },
                         #[inline(always)]
-                        || $source(Mailbox::<N, EXACT>::open(t, team, ticket)),
+                        || args.draw_ticket(t, rows.pieces.parity != 0),
+                        #[inline(always)]
+                        |ticket| $source(Mailbox::<N, EXACT>::open(t, team, ticket)),
                     );
                 }
             }
@@ -212,23 +213,32 @@ impl Args {
     }
 }
 
-/// Takes each of the cluster's rows from the source that `open` gives.
+/// Takes each of the cluster's rows from the source that `open` gives. `wait` waits for the previous
+/// launch.
 ///
 /// # Safety
 /// The launch meets the conditions of `Rows`, and is staged if `FAST`. Every thread calls this.
 #[inline(always)]
-unsafe fn normalise<const N: usize, const FAST: bool, S: Source<N, FAST>>(
+unsafe fn normalise<const N: usize, const FAST: bool, S: Source<N, FAST>, T>(
     at: Place<'_, N, FAST>,
-    open: impl FnOnce() -> S,
+    wait: impl FnOnce() -> T,
+    open: impl FnOnce(T) -> S,
 ) {
     let pieces = at.rows.pieces;
     let mut row = Cursor::by_cluster(at.t);
     // SAFETY: all threads of a cluster take the same rows and the same steps in each.
     unsafe {
+        row_sum::meet_cluster(at.t);
+        // This also has the addresses worked out during the wait, which saves 0.1 µs on an H100.
+        if S::READS_INPUT {
+            at.prefetch(at.rows.input, row.in_message());
+        }
+        at.prefetch(at.rows.residual, row.in_message());
+        let waited = wait();
         // The loads are in flight while the mailbox opens or turns.
         let mut input = Input::new(at, row, S::READS_INPUT);
         let mut epilogue = Epilogue::new(at, row.in_message());
-        let mut source = open();
+        let mut source = open(waited);
         loop {
             source.send(&input);
             for load in 0..at.loads() {

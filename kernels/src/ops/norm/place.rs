@@ -2,8 +2,9 @@
 
 use super::Rows;
 use crate::arch::target::ALWAYS_HAS_CLUSTERS;
-use crate::comm::mailbox::first_slot;
+use crate::comm::mailbox::{SLOT_STRIDE, first_slot};
 use crate::span::Window;
+use crate::unroll::unroll;
 use crate::{Global, Pack, Thread};
 
 /// Whether the kernels for whole packs give each thread one column of `width` and no more.
@@ -69,5 +70,21 @@ impl<const N: usize, const FAST: bool> Place<'_, N, FAST> {
     #[inline(always)]
     pub fn window(self, buffer: Global<Pack>, row: u64, load: u32) -> Window {
         self.rows.window(buffer, row, self.first_pack(load))
+    }
+
+    /// With `FAST`, asks for the first load of a buffer's row to be brought into the cache.
+    ///
+    /// # Safety
+    /// The launch meets the conditions of [`Rows`], and `buffer` is one of those.
+    #[inline(always)]
+    pub unsafe fn prefetch(self, buffer: Global<Pack>, row: u64) {
+        let column = self.window(buffer, row, 0);
+        unroll!(k < N => {
+            let offset = k as u32 * SLOT_STRIDE;
+            if FAST && column.reaches(offset) {
+                // SAFETY: the row is whole packs, and holds this one.
+                unsafe { self.t.prefetch_pack(column.start.at(offset.into())) };
+            }
+        });
     }
 }

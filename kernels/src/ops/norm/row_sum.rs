@@ -2,16 +2,29 @@
 //!
 //! A pack's squares are added in turn. Eight neighbouring packs, a *group*, are added as a tree.
 //! Lane `l` of a warp adds groups `4l..4l + 4` of every 128 in turn, and the lanes are added as a
-//! tree. Every plan gives a group to eight neighbouring lanes, so none changes this order.
+//! tree. Every plan gives a group to eight neighbouring lanes, so none changes this order. The
+//! groups that a plan covers past the row's end are +0, which changes no sum of squares.
+//!
+//! # Why two tables are enough
+//!
+//! Every block of the cluster gets a full table of the groups' sums, and rows alternate between two
+//! tables, each with a counter. Every warp brings groups, so a block's wait in row `n + 1` ends only
+//! when all warps of the cluster have left row `n`. Until then it stores nothing of row `n + 2`, and
+//! so neither overwrites a table that is being read nor counts in a phase that is still awaited. A
+//! block waits for all that is posted to it, so nothing is posted to one that has ended.
 
+use crate::arch::posts::Counter;
 use crate::comm::mailbox::SLOT_STRIDE;
 use crate::comm::round;
 use crate::unroll::unroll;
 use crate::{Pack, Shared, Thread, warp};
 
 const GROUP_PACKS: u32 = SLOT_STRIDE;
+const COUNTERS: Shared<Counter> = Shared::new(round::SHARED_BYTES);
+const TABLES: Shared<f32> = Shared::new(COUNTERS.at(2).offset_bytes());
 
-/// Makes sure that the cluster's other blocks have started, before anything is stored in them.
+/// Opens the counters, and makes sure that the cluster's other blocks have, before anything is
+/// posted to them.
 ///
 /// # Safety
 /// Every thread of the cluster makes this call.
@@ -19,37 +32,41 @@ const GROUP_PACKS: u32 = SLOT_STRIDE;
 pub(super) unsafe fn meet_cluster(t: Thread<'_>) {
     if t.cluster_size() > 1 {
         // SAFETY: the caller brings the whole cluster.
-        unsafe { t.cluster_barrier() };
+        unsafe {
+            if t.index() < 2 {
+                t.open_counter(COUNTERS.at(t.index()));
+            }
+            t.cluster_barrier();
+        }
     }
 }
 
-/// The groups' sums, of which every block of the cluster gets a full copy.
-///
-/// Rows alternate between two tables, so one barrier a row is enough: a block can start the next
-/// row while another still reads this one's table, but not the row after.
+/// One thread's view of the tables.
 pub(super) struct RowSum {
     groups: u32,
-    /// The offset of this row's table.
-    table_bytes: u32,
+    /// The rows that this thread has ended. It may wrap around.
+    ended: u32,
 }
 
 impl RowSum {
+    /// The cluster's threads cover `covered_packs`, which is whole warps of columns.
     #[inline(always)]
-    pub fn new(row_bytes: u32) -> Self {
-        Self { groups: groups(row_bytes), table_bytes: round::SHARED_BYTES }
+    pub fn new(covered_packs: u32) -> Self {
+        Self { groups: covered_packs / GROUP_PACKS, ended: 0 }
     }
 
     /// Where the shared memory that it uses ends.
     #[inline(always)]
-    pub const fn end_bytes(row_bytes: u32) -> u32 {
-        round::SHARED_BYTES + 2 * table_size_bytes(groups(row_bytes))
+    pub const fn end_bytes(covered_packs: u32) -> u32 {
+        TABLES.at(2 * (covered_packs / GROUP_PACKS)).offset_bytes()
     }
 
     /// Takes the sums of squares of up to `count` packs, from pack `index` on in steps of a group.
     ///
     /// # Safety
     /// The whole warp makes this call, after [`meet_cluster`] and before [`total`](Self::total).
-    /// Eight neighbouring lanes bring the packs of the same groups.
+    /// Eight neighbouring lanes bring the packs of the same groups, and each covered group comes
+    /// once in a row.
     #[inline(always)]
     pub unsafe fn add<const N: usize>(
         &self,
@@ -58,9 +75,9 @@ impl RowSum {
         count: u32,
         mut squares: [f32; N],
     ) {
-        let (group, block) = (index / GROUP_PACKS, t.index() % GROUP_PACKS);
-        let sums = Shared::new(self.table_bytes).at(group);
-        // SAFETY: the caller brings the warp and the barriers, and the table holds `groups`.
+        let (sums, block) = (self.table().at(index / GROUP_PACKS), t.index() % GROUP_PACKS);
+        // SAFETY: the caller brings the warp, the table holds `groups`, and the module's argument
+        // covers the rest.
         unsafe {
             unroll!(step < 3 => {
                 unroll!(k < N => { squares[k] += exchange(t, squares[k], 1 << step) });
@@ -68,8 +85,12 @@ impl RowSum {
             // All eight lanes hold the same sums, and a cluster has at most eight blocks.
             if block < t.cluster_size() {
                 unroll!(k < N => {
-                    if ((k as u32) < count) & (group + (k as u32) < self.groups) {
-                        t.store_cluster(block, sums.at(k as u32), squares[k]);
+                    if (k as u32) < count {
+                        if t.cluster_size() > 1 {
+                            t.post(block, sums.at(k as u32), squares[k], self.counter());
+                        } else {
+                            t.store_shared(sums.at(k as u32), squares[k]);
+                        }
                     }
                 });
             }
@@ -83,9 +104,16 @@ impl RowSum {
     #[inline(always)]
     pub unsafe fn total(&mut self, t: Thread<'_>) -> f32 {
         let mut sum = 0.0;
-        // SAFETY: the caller brings the cluster.
+        // SAFETY: the caller brings the cluster, and the module's argument covers the phases.
         unsafe {
-            t.cluster_barrier();
+            if t.cluster_size() > 1 {
+                if t.index() == 0 {
+                    t.expect_posts(self.counter(), self.groups * size_of::<f32>() as u32);
+                }
+                t.wait_for_posts(self.counter(), self.ended / 2 % 2);
+            } else {
+                t.barrier();
+            }
             // The first turn, which is all that most rows need, is kept clear of the loop.
             self.add_quad(t, t.lane(), &mut sum);
             for turn in 1..self.groups.div_ceil(4 * warp::SIZE) {
@@ -93,34 +121,30 @@ impl RowSum {
             }
             unroll!(step < 5 => { sum += exchange(t, sum, 1 << step) });
         }
-        self.table_bytes ^=
-            round::SHARED_BYTES ^ (round::SHARED_BYTES + table_size_bytes(self.groups));
+        self.ended = self.ended.wrapping_add(1);
         sum
     }
 
-    /// Adds those of the groups `4 * quad..4 * quad + 4` that exist.
+    /// Adds the groups `4 * quad..4 * quad + 4`, if they are covered.
     #[inline(always)]
     unsafe fn add_quad(&self, t: Thread<'_>, quad: u32, sum: &mut f32) {
         if 4 * quad < self.groups {
-            // SAFETY: the table is whole packs.
-            let Pack(words) = unsafe { t.load_shared(Shared::new(self.table_bytes).at(quad)) };
-            unroll!(i < 4 => {
-                if 4 * quad + (i as u32) < self.groups {
-                    *sum += f32::from_bits(words[i % 4]);
-                }
-            });
+            // SAFETY: the table is whole packs, because a warp brings four groups at a time.
+            let Pack(words) =
+                unsafe { t.load_shared(Shared::new(self.table().offset_bytes()).at(quad)) };
+            unroll!(i < 4 => { *sum += f32::from_bits(words[i % 4]) });
         }
     }
-}
 
-#[inline(always)]
-const fn groups(row_bytes: u32) -> u32 {
-    row_bytes.div_ceil(GROUP_PACKS * Pack::BYTES as u32)
-}
+    #[inline(always)]
+    fn table(&self) -> Shared<f32> {
+        TABLES.at(self.ended % 2 * self.groups)
+    }
 
-#[inline(always)]
-const fn table_size_bytes(groups: u32) -> u32 {
-    groups.div_ceil(4) * Pack::BYTES as u32
+    #[inline(always)]
+    fn counter(&self) -> Shared<Counter> {
+        COUNTERS.at(self.ended % 2)
+    }
 }
 
 /// # Safety

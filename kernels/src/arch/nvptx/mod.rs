@@ -1,10 +1,14 @@
-//! The seam on the GPU. All assembly and all intrinsics are here.
+//! The seam on the GPU. All assembly and all intrinsics are in this module.
+
+mod arithmetic;
 
 use core::arch::{asm, global_asm, nvptx};
 use core::marker::PhantomData;
 
 use super::{Strength, Thread};
 use crate::Pack;
+use arithmetic::compute;
+pub use arithmetic::*;
 
 /// Failed polls between two looks at the clock, which would otherwise lengthen every short wait.
 /// A power of two.
@@ -91,16 +95,6 @@ macro_rules! store {
                 in($class) $address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d,
             ),
         }
-    }};
-}
-
-/// Evaluates an instruction that only computes: its first operand is the result.
-macro_rules! compute {
-    ($template:literal $(, $operand:expr)*) => {{
-        let result;
-        // SAFETY: the instruction reads and writes nothing but its operands.
-        unsafe { asm!($template, out(reg32) result, $(in(reg32) $operand,)* options(pure, nomem)) };
-        result
     }};
 }
 
@@ -267,6 +261,12 @@ impl Core<'_> {
     }
 
     #[inline(always)]
+    pub unsafe fn prefetch_pack(self, address: u64) {
+        // SAFETY: the caller vouches for the address.
+        unsafe { asm!("prefetch.global.L2 [{}];", in(reg64) address) }
+    }
+
+    #[inline(always)]
     pub unsafe fn store_cluster(self, block: u32, offset: u32, bytes: usize, value: Pack) {
         // SAFETY: the caller vouches for the block and the offset.
         unsafe {
@@ -280,12 +280,74 @@ impl Core<'_> {
     }
 
     #[inline(always)]
+    pub unsafe fn open_counter(self, counter: u32) {
+        if IS_HOPPER {
+            let counter = self.shared.wrapping_add(counter);
+            // SAFETY: the caller vouches for the place.
+            unsafe { asm!("mbarrier.init.shared.b64 [{}], 1;", in(reg32) counter) }
+        }
+    }
+
+    #[inline(always)]
+    pub unsafe fn post(self, block: u32, offset: u32, value: u32, counter: u32) {
+        if IS_HOPPER {
+            let remote = |offset| cluster_address(block, self.shared.wrapping_add(offset));
+            // SAFETY: the caller vouches for the block and both places.
+            unsafe {
+                asm!(
+                    "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [{}], {}, [{}];",
+                    in(reg32) remote(offset), in(reg32) value, in(reg32) remote(counter),
+                );
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub unsafe fn expect_posts(self, counter: u32, bytes: u32) {
+        if IS_HOPPER {
+            // SAFETY: the caller vouches for the counter.
+            unsafe {
+                asm!(
+                    "mbarrier.arrive.expect_tx.shared.b64 _, [{}], {};",
+                    in(reg32) self.shared.wrapping_add(counter), in(reg32) bytes,
+                );
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub unsafe fn wait_for_posts(self, counter: u32, parity: u32) {
+        let mut has_ended = u32::from(!IS_HOPPER);
+        while IS_HOPPER && has_ended == 0 {
+            // SAFETY: the caller vouches for the counter.
+            unsafe {
+                asm!(
+                    "{{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [{1}], {2}; \
+                     selp.u32 {0}, 1, 0, p; }}",
+                    out(reg32) has_ended, in(reg32) self.shared.wrapping_add(counter), in(reg32) parity,
+                );
+            }
+        }
+    }
+
+    #[inline(always)]
     pub unsafe fn copy_async(self, offset: u32, address: u64) {
         // No cache hint: with one, `ptxas` 13.0 can emit an illegal instruction.
         // SAFETY: the caller vouches for both places.
         unsafe {
             asm!(
                 "cp.async.cg.shared.global [{}], [{}], 16;",
+                in(reg32) self.shared.wrapping_add(offset), in(reg64) address,
+            );
+        }
+    }
+
+    #[inline(always)]
+    pub unsafe fn copy_async_cached(self, offset: u32, address: u64) {
+        // SAFETY: the caller vouches for both places.
+        unsafe {
+            asm!(
+                "cp.async.ca.shared.global [{}], [{}], 16;",
                 in(reg32) self.shared.wrapping_add(offset), in(reg64) address,
             );
         }
@@ -393,65 +455,4 @@ impl Core<'_> {
 #[inline(always)]
 fn cluster_address(block: u32, local: u32) -> u32 {
     compute!("mapa.shared::cluster.u32 {}, {}, {};", local, block)
-}
-
-#[inline(always)]
-pub fn result_bits(value: f32) -> u32 {
-    value.to_bits()
-}
-
-#[inline(always)]
-pub fn fma(a: f32, b: f32, c: f32) -> f32 {
-    compute!("fma.rn.f32 {}, {}, {}, {};", a, b, c)
-}
-
-#[inline(always)]
-pub fn sqrt(value: f32) -> f32 {
-    compute!("sqrt.rn.f32 {}, {};", value)
-}
-
-#[inline(always)]
-pub fn sqrt_f64(value: f64) -> f64 {
-    let root;
-    // SAFETY: the instruction reads and writes nothing but its operands.
-    unsafe { asm!("sqrt.rn.f64 {}, {};", out(reg64) root, in(reg64) value, options(pure, nomem)) };
-    root
-}
-
-#[inline(always)]
-pub fn min(a: f32, b: f32) -> f32 {
-    compute!("min.NaN.f32 {}, {}, {};", a, b)
-}
-
-#[inline(always)]
-pub fn max(a: f32, b: f32) -> f32 {
-    compute!("max.NaN.f32 {}, {}, {};", a, b)
-}
-
-// `half` converts with long integer sequences; `cvt` is one instruction.
-
-#[inline(always)]
-pub fn widen_f16_pair(word: u32) -> [f32; 2] {
-    [
-        compute!("{{ .reg .b16 l, h; mov.b32 {{l, h}}, {1}; cvt.f32.f16 {0}, l; }}", word),
-        compute!("{{ .reg .b16 l, h; mov.b32 {{l, h}}, {1}; cvt.f32.f16 {0}, h; }}", word),
-    ]
-}
-
-#[inline(always)]
-pub fn narrow_f16_pair(low: f32, high: f32) -> u32 {
-    compute!("cvt.rn.f16x2.f32 {}, {}, {};", high, low)
-}
-
-#[inline(always)]
-pub fn narrow_bf16_pair(low: f32, high: f32) -> u32 {
-    compute!("cvt.rn.bf16x2.f32 {}, {}, {};", high, low)
-}
-
-/// The same value, but not one that LLVM can move computations on out of a loop.
-#[inline(always)]
-pub fn opaque(mut value: u32) -> u32 {
-    // SAFETY: there is no instruction.
-    unsafe { asm!("/* {} */", inout(reg32) value) };
-    value
 }
