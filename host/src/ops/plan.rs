@@ -81,8 +81,12 @@ impl Fabric {
 /// The launch for `columns`: one thread each if there is room, spread over the
 /// multiprocessors because each has its own path to memory. `room` holds at least one warp.
 pub(super) fn shape(room: Room, columns: u32) -> Shape {
-    let spread = columns.div_ceil(room.multiprocessors()).next_multiple_of(warp::SIZE);
-    let mut block = spread.min(MAX_BLOCK);
+    let spread_over = |count| columns.div_ceil(count).next_multiple_of(warp::SIZE).min(MAX_BLOCK);
+    // Ranks that share a GPU load it more evenly with small blocks, but those take more room.
+    let mut block = spread_over(room.gpu.multiprocessors);
+    if !room.admits_next(columns.div_ceil(block), block, SHARED_BYTES) {
+        block = spread_over(room.multiprocessors());
+    }
     while room.max_grid(block, SHARED_BYTES) == 0 {
         block -= warp::SIZE;
     }
