@@ -35,20 +35,20 @@ fn plain_calls(world: usize, one_shot: usize, two_shot: usize) -> [Step; 5] {
     ]
 }
 
-fn norms(rows: usize) -> [Step; 3] {
+fn norms(hidden: usize, rows: usize) -> [Step; 3] {
     use {Algorithm::*, Form::*};
     [(Fused, OneShot), (Fused, TwoShot), (Split, TwoShot)]
-        .map(|(form, algorithm)| Norm::new(512, form).of(Step::new(Type::F32, rows, algorithm)))
+        .map(|(form, algorithm)| Norm::new(hidden, form).of(Step::new(Type::F32, rows, algorithm)))
 }
 
 /// Between two ranks, a piece holds 2144 columns in one shot, 1056 in two, or 16 rows. Each of these
 /// calls leaves 95 columns or 2 rows of its third piece spare.
 fn in_three_pieces() -> impl Iterator<Item = Step> {
-    plain_calls(2, 45 * 96 + 1, 23 * 96 + 1).into_iter().chain(norms(34))
+    plain_calls(2, 45 * 96 + 1, 23 * 96 + 1).into_iter().chain(norms(512, 34))
 }
 
 fn in_one_piece() -> impl Iterator<Item = Step> {
-    plain_calls(2, 8, 8).into_iter().chain(norms(1))
+    plain_calls(2, 8, 8).into_iter().chain(norms(512, 1))
 }
 
 fn over(link: Link) -> CommunicatorBuilder {
@@ -75,6 +75,12 @@ fn a_call_does_not_overtake_the_refills_of_the_one_before() {
 #[test]
 fn a_piece_does_not_overtake_the_refills_of_any_warp() {
     in_three_pieces().for_each(|step| run(&over(Link::Peer), NARROW, 8, &[step]));
+}
+
+/// The blocks of a cluster pass no barrier in a row. Here each has several warps.
+#[test]
+fn a_piece_does_not_overtake_the_refills_of_a_cluster() {
+    norms(4096, 6).into_iter().for_each(|step| run(&over(Link::Peer), WIDE, 8, &[step]));
 }
 
 /// A small block may hear only from those warps of a peer's large block that do not fence.

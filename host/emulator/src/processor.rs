@@ -126,7 +126,7 @@ impl Processor for Core<'_> {
     }
 
     fn count(&self, block: u32, counter: u32, bytes: i32, site: Site) {
-        self.maybe_yield();
+        self.maybe_fall_behind();
         let block = self.or_stop(self.block_of_cluster(block), site);
         let old = self.read_counter(block, counter, site);
         let new = self.or_stop(old.count(bytes), site);
@@ -144,6 +144,7 @@ impl Processor for Core<'_> {
             self.state().watchers.entry(line).or_default().push(self.id);
             self.wait(Wait::Poll { until_ns: u64::MAX }, site);
         }
+        self.maybe_fall_behind();
     }
 
     /// The source is read now, and the target holds poison until the wait.
@@ -174,8 +175,7 @@ impl Processor for Core<'_> {
     fn release(&self) {
         if self.state().lingers {
             let pace = self.state().lingering_pace(self.id);
-            self.state().runnable[pace as usize].push(self.id);
-            self.yielder.suspend(());
+            self.yield_at(pace);
         }
         self.maybe_yield();
         let mut state = self.state();
@@ -437,6 +437,18 @@ impl Core<'_> {
         if self.state().rng.u8(..4) == 0 {
             self.yield_now();
         }
+    }
+
+    /// Now and then, lets all other threads run as far as they can.
+    fn maybe_fall_behind(&self) {
+        if self.state().rng.u8(..64) == 0 {
+            self.yield_at(Pace::Last);
+        }
+    }
+
+    fn yield_at(&self, pace: Pace) {
+        self.state().runnable[pace as usize].push(self.id);
+        self.yielder.suspend(());
     }
 
     fn yield_now(&self) {

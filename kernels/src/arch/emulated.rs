@@ -171,6 +171,7 @@ impl Core<'_> {
 
     #[track_caller]
     pub unsafe fn open_counter(self, counter: u32) {
+        assert!(self.cluster_size() > 1, "a counter needs a cluster of several blocks");
         self.0.open_counter(counter, Location::caller());
     }
 

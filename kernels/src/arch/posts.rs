@@ -27,8 +27,8 @@ impl Thread<'_> {
     /// Stores to the shared memory of `block`, and has that block's `counter` count it.
     ///
     /// # Safety
-    /// `to` lies in that memory. The counter is open and in the phase that this store belongs to,
-    /// and the block waits for that phase before it reads `to` or ends.
+    /// `block` is in this cluster, and `to` in its memory. The counter is open and in the phase that
+    /// this store belongs to, and the block waits for that phase before it reads `to` or ends.
     #[inline(always)]
     #[track_caller]
     pub(crate) unsafe fn post(

@@ -33,8 +33,8 @@ pub const ALONE_WIDTH: u32 = 4;
 ///
 /// A launch is sound if each buffer holds `count` rows, or one for `weight` and `bias`; an output
 /// overlaps nothing but an input that it equals; the blocks are whole warps; a cluster's threads
-/// cover a row's columns in `loads` steps; every cluster has a row; and the launch has
-/// [`shared_bytes`].
+/// cover a row's columns in `loads` steps, and exactly `covered_packs`; every cluster has a row; and
+/// the launch has [`shared_bytes`].
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Rows {
@@ -52,7 +52,7 @@ pub struct Rows {
     pub columns: u32,
     /// The columns of a row that each thread takes.
     pub loads: u32,
-    /// The packs of all the columns that a cluster's threads take, which may reach past the row.
+    /// A cluster's threads, times `loads`, times the packs in a column. It may exceed a row's.
     pub covered_packs: u32,
     /// Non-zero if residual and weights are prefetched into shared memory, which needs every buffer
     /// and row to be whole packs.

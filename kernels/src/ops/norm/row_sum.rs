@@ -12,6 +12,9 @@
 //! when all warps of the cluster have left row `n`. Until then it stores nothing of row `n + 2`, and
 //! so neither overwrites a table that is being read nor counts in a phase that is still awaited. A
 //! block waits for all that is posted to it, so nothing is posted to one that has ended.
+//!
+//! No fence parts a warp's reads of a table from its next posts. Its shuffles have used the values
+//! by then, and we rely on that.
 
 use crate::arch::posts::Counter;
 use crate::comm::mailbox::SLOT_STRIDE;
