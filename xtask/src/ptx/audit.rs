@@ -70,7 +70,7 @@ fn check_entry(lines: &[&str], entry: &EntryInfo) -> Result<()> {
 /// more in the PTX is a copy, which may lie in a divergent branch and hang.
 fn meetings_in_source(entry: &EntryInfo) -> Result<[usize; 3]> {
     // Three shuffles for each pack of a batch, and five for the row.
-    let norm = |barriers, batch: usize| [barriers, 2, 3 * batch + 5];
+    let norm = |barriers, batch: usize| [barriers, 1, 3 * batch + 5];
     let block_reductions = |count: usize, words: usize| [2 * count, 0, 10 * count * words];
     let (family, variant) = entry.name.rsplit_once('_').unwrap_or((entry.name, ""));
     let words = if variant == "f64" { 2 } else { 1 };
