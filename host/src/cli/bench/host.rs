@@ -57,6 +57,7 @@ pub(super) mod through_cudarc {
     use cudarc::driver::CudaContext;
 
     use super::*;
+    use crate::Queue;
     use crate::cudarc::{Comm, ReduceOp};
 
     /// Fewer, because events take room in the launch queue too.
@@ -85,19 +86,28 @@ pub(super) mod through_cudarc {
                     false => context.new_stream()?,
                 });
             }
-            report.host_figure(name, time_rank_0(&Comm::for_streams(builder, streams)?)?, "us")?;
+            let ranks = Comm::for_streams(builder, streams)?;
+            // SAFETY: `ranks` holds the stream for longer, and nothing is captured or left pending.
+            let queue = unsafe {
+                Queue::from_raw_stream(devices[0], ranks[0].stream().cu_stream().cast())?
+            };
+            let (ours, bare) = time_rank_0(&ranks, &queue)?;
+            report.host_figure(name, ours, "us")?;
+            report.host_figure(&format!("bare_launch_beside_{name}"), bare, "us")?;
         }
         Ok(())
     }
 
-    /// It goes first in half of the calls, as a rank does in the figure of the typed call.
-    fn time_rank_0(ranks: &[Comm]) -> Result<f64> {
+    /// Times its calls in turns with bare launches on `queue`, which is over its stream, since the
+    /// driver's cost drifts. It goes first in half of the calls, as in the figure of the typed call.
+    fn time_rank_0(ranks: &[Comm], queue: &Queue) -> Result<(f64, f64)> {
         let mut buffers = Vec::new();
         for stream in ranks.iter().map(Comm::stream) {
             buffers.push((stream.clone_htod(&[1.0f32; 2048])?, stream.alloc_zeros::<f32>(2048)?));
             stream.synchronize()?;
         }
-        let mut samples = Vec::new();
+        let (mut ours, mut bare) = (Vec::new(), Vec::new());
+        let per_launch_us = 1e6 / f64::from(2 * CALLS);
         for _ in 0..SAMPLES {
             let mut seconds = [0.0; 2];
             for order in [[0, 1], [1, 0]] {
@@ -110,11 +120,13 @@ pub(super) mod through_cudarc {
                 }
                 ranks.iter().try_for_each(Comm::synchronize)?;
             }
-            samples.push(seconds[0] * 1e6 / f64::from(2 * CALLS));
+            ours.push(seconds[0] * per_launch_us);
+            bare.push(time_bare_launches(queue, 2 * CALLS)?.as_secs_f64() * per_launch_us);
+            queue.synchronize()?;
         }
         for (comm, (_, output)) in ranks.iter().zip(&buffers) {
             ensure!(comm.stream().clone_dtoh(output)? == [2.0; 2048], "1 + 1 did not give 2");
         }
-        Ok(median(samples))
+        Ok((median(ours), median(bare)))
     }
 }
