@@ -140,7 +140,7 @@ impl Communicator {
             (call.input.span(), call.output.span(), call);
         let pieces = self.fabric().pieces(shots, input.bytes);
         let variant = self.kernels.all_reduce[shots as usize].pick(call.is_whole_sum());
-        let shape = plan::shape(variant.room, pieces.each);
+        let shape = plan::all_reduce_shape(variant.room, pieces);
         let args = |team| all_reduce::Args { team, input, output, pieces, dtype, fold };
         // SAFETY: the caller vouches for the regions.
         unsafe { self.enqueue(variant, shape, args, || call.kept()) }
