@@ -12,10 +12,8 @@ use super::room::Room;
 use crate::comm::layout::Layout;
 use crate::{Link, Shape};
 
-/// The largest block, unless it is a rank's only one on its multiprocessor. In `rankfold bench` on an
-/// H100, larger ones are slower.
+/// The largest block of an all-reduce. On an H100, larger ones are slower, or vary from run to run.
 const MAX_BLOCK: u32 = 128;
-const MAX_LONE_BLOCK: u32 = 256;
 
 /// The bytes of all ranks' pieces together, where ranks share a GPU. Their mailboxes then stay in
 /// an H100's L2 cache, which makes the largest cases of `rankfold bench` 1.4 times as fast.
@@ -96,29 +94,21 @@ pub(super) fn shape(room: Room, columns: u32) -> Shape {
     Shape::new(grid, block).shared_bytes(SHARED_BYTES)
 }
 
-/// The launch of a plain all-reduce. Ranks that share an H100 are up to a tenth faster with one block
-/// on each multiprocessor, if that admits the next launch early. That is even worth two columns for
-/// a thread, as long as few multiprocessors are left out and there is one piece.
+/// The launch of a plain all-reduce. Where ranks share a GPU, a thread takes two columns if only that
+/// admits the next launch early, which saves a twentieth on an H100. It loses as much with several
+/// pieces, or if it leaves many multiprocessors without a block.
 pub(super) fn all_reduce_shape(room: Room, pieces: Pieces) -> Shape {
-    let (usual, all) = (shape(room, pieces.each), room.gpu.multiprocessors);
-    if room.sharing == 1 || pieces.total > pieces.each.into() {
-        return usual;
-    }
-    let is_early = |shape: &Shape| {
-        shape.block <= MAX_LONE_BLOCK && room.admits_next(shape.grid, shape.block, SHARED_BYTES)
-    };
-    let launch =
-        |threads: u32, block| Shape::new(threads.div_ceil(block), block).shared_bytes(SHARED_BYTES);
-    let (full, half) = (pieces.each, pieces.each.div_ceil(2));
-    let one_step = launch(full, full.div_ceil(all).next_multiple_of(warp::SIZE));
-    let two_steps = launch(half, half.div_ceil(all).next_power_of_two().max(warp::SIZE));
-    if is_early(&one_step) {
-        one_step
-    } else if !is_early(&usual) && is_early(&two_steps) && 8 * two_steps.grid >= 7 * all {
-        two_steps
-    } else {
-        usual
-    }
+    let (wide, all) = (shape(room, pieces.each), room.gpu.multiprocessors);
+    let threads = pieces.each.div_ceil(2);
+    let block = threads.div_ceil(all).next_power_of_two().max(warp::SIZE);
+    let grid = threads.div_ceil(block);
+    let is_narrow = room.sharing > 1
+        && pieces.total == u64::from(pieces.each)
+        && block <= MAX_BLOCK
+        && 8 * grid >= 7 * all
+        && room.admits_next(grid, block, SHARED_BYTES)
+        && !room.admits_next(wide.grid, wide.block, SHARED_BYTES);
+    if is_narrow { Shape { grid, block, ..wide } } else { wide }
 }
 
 #[cfg(test)]
@@ -142,19 +132,18 @@ pub(super) mod tests {
     }
 
     #[test]
-    fn ranks_that_share_a_gpu_get_one_block_on_each_multiprocessor() {
+    fn a_thread_takes_two_columns_where_that_admits_the_next_launch() {
         let launch = |sharing, warps, columns, limit| {
             let room = Room { gpu: H100, warps, sharing };
             let shape = all_reduce_shape(room, Pieces::new(columns, limit, warp::SIZE));
             (shape.grid, shape.block)
         };
-        assert_eq!(launch(2, 48, 32768, 1 << 17), (128, 256));
-        assert_eq!(launch(2, 48, 65536, 1 << 17), (128, 256));
         assert_eq!(launch(4, 36, 16384, 16384), (128, 64));
-        // Too many multiprocessors left out, two pieces, and a GPU for each rank.
-        assert_eq!(launch(2, 48, 49152, 1 << 17), (384, 128));
+        // Early as it is, too few blocks, two pieces, and a GPU for each rank.
+        assert_eq!(launch(4, 36, 8192, 16384), (128, 64));
+        assert_eq!(launch(8, 24, 4096, 4096), (32, 128));
         assert_eq!(launch(4, 36, 32768, 16384), (128, 128));
-        assert_eq!(launch(1, 48, 32768, 1 << 17), (256, 128));
+        assert_eq!(launch(1, 24, 32768, 1 << 17), (256, 128));
     }
 
     proptest! {
@@ -187,9 +176,8 @@ pub(super) mod tests {
             columns in (0..29u32).prop_flat_map(|bits| 1..2u32 << bits),
         ) {
             let plain = all_reduce_shape(room, Pieces::new(columns.into(), 1 << 29, warp::SIZE));
-            for (shape, most) in [(shape(room, columns), MAX_BLOCK), (plain, MAX_LONE_BLOCK)] {
-                let Shape { grid, block, .. } = shape;
-                prop_assert!(block.is_multiple_of(32) && (32..=most).contains(&block));
+            for Shape { grid, block, .. } in [shape(room, columns), plain] {
+                prop_assert!(block.is_multiple_of(32) && (32..=MAX_BLOCK).contains(&block));
                 prop_assert!((1..=room.max_grid(block, SHARED_BYTES)).contains(&grid));
                 prop_assert!((grid - 1) * block < columns);
             }
