@@ -116,6 +116,14 @@ impl EmulatorBuilder {
         self
     }
 
+    /// The peers that a GPU is granted before more are refused, as happens without NVSwitch. Joined
+    /// groups do not count.
+    #[doc(hidden)]
+    pub fn max_peers(mut self, peers: usize) -> Self {
+        self.config.max_peers = peers;
+        self
+    }
+
     /// Whether the GPUs have clusters and multicast, as sm_90 does and sm_80 does not; they do
     /// unless set.
     pub fn clusters(mut self, present: bool) -> Self {

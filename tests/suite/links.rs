@@ -160,6 +160,26 @@ fn peer_memory_that_is_forced_and_does_not_work_is_an_error() {
     );
 }
 
+/// Each pair of GPUs is said to have access, and the limit shows only once some of it is granted.
+#[test]
+fn a_group_with_more_peers_than_a_gpu_may_have_works_over_host_memory() {
+    let emulator = Emulator::builder().gpus(3).resident_threads(512).max_peers(1).build();
+    let (all, pair) = (emulator.devices(), &emulator.devices()[..2]);
+    let mut earlier = builder().for_devices(pair).unwrap();
+    assert_link(&earlier, Link::Peer);
+
+    let outcome = builder().link(Link::Peer).for_devices(all);
+    let Err(Error::NoPeerAccess { from, to, .. }) = outcome else { panic!("{outcome:?}") };
+    assert_eq!([from, to], ["emulated GPU 0", "emulated GPU 2"]);
+
+    let mut ranks = builder().for_devices(all).unwrap();
+    assert_link(&ranks, Link::Host);
+    script::run(&mut ranks, &every_kind_of_call(700), 4);
+    // The refusal takes nothing from a group that has its access, or from a later one.
+    assert_healthy(&mut earlier);
+    assert_link(&builder().for_devices(pair).unwrap(), Link::Peer);
+}
+
 #[test]
 fn a_group_that_fell_back_keeps_no_workspace_on_its_devices() {
     for machine in unreachable_peers() {

@@ -29,6 +29,8 @@ pub struct Config {
     pub resident_threads: u32,
     /// The memory of each GPU.
     pub memory_bytes: u64,
+    /// The other GPUs whose memory one can be given access to.
+    pub max_peers: usize,
     /// Whether stores from one GPU to another vanish, as on a misconfigured PCIe bus.
     pub loses_peer_stores: bool,
     /// Whether loads from another GPU give all ones.
@@ -46,6 +48,7 @@ impl Default for Config {
             // Two launches of one warp for each of 64 ranks.
             resident_threads: 4096,
             memory_bytes: 16 << 30,
+            max_peers: usize::MAX,
             loses_peer_stores: false,
             loses_peer_loads: false,
             patience: Duration::from_secs(10),

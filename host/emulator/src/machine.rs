@@ -55,9 +55,17 @@ impl Machine {
         })
     }
 
-    /// Lets kernels on `gpu` touch the memory of `peer`.
-    pub fn enable_peer_access(&self, gpu: usize, peer: usize) {
-        self.with(|state| state.memory.peer_access.insert((gpu, peer)));
+    /// Lets kernels on `gpu` touch the memory of `peer`, unless it has too many other peers.
+    pub fn enable_peer_access(&self, gpu: usize, peer: usize) -> bool {
+        self.with(|state| {
+            let granted = &mut state.memory.peer_access;
+            let others = granted.iter().filter(|&&(from, to)| from == gpu && to != peer);
+            let has_room = others.count() < state.config.max_peers;
+            if has_room {
+                granted.insert((gpu, peer));
+            }
+            has_room
+        })
     }
 
     /// Allocates on the queue's GPU, if there is room.

@@ -61,8 +61,7 @@ impl Gpu for EmulatedGpu {
     }
 
     fn reach(&self, peer: &dyn Gpu) -> bool {
-        self.machine.enable_peer_access(self.info.ordinal, peer.info().ordinal);
-        true
+        self.machine.enable_peer_access(self.info.ordinal, peer.info().ordinal)
     }
 
     fn locate(&self, address: u64) -> Option<usize> {

@@ -79,3 +79,34 @@ impl Mapping {
         Ok(Addresses { mailboxes: self.workspaces.clone(), multicast: self.multicast.unwrap_or(0) })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::convert::Infallible;
+
+    use super::*;
+    use crate::{Communicator, Emulator};
+
+    /// The emulator has no alias fence, so no result would show the difference.
+    #[test]
+    fn multicast_turns_dependent_launch_off() {
+        const BYTES: usize = 256 << 10;
+        let emulator = Emulator::builder().build();
+        let queue = Queue::new(&emulator.devices()[0]).unwrap();
+        let is_dependent = |is_asked_for, has_multicast| {
+            let workspaces = [queue.zeros(BYTES).unwrap()];
+            let mut mapping = Mapping::new(&[workspaces[0].address()], BYTES);
+            if has_multicast {
+                mapping = mapping.multicast(emulator.map_multicast(&workspaces).unwrap());
+            }
+            let builder = Communicator::builder().dependent_launch(is_asked_for);
+            // SAFETY: the workspace outlives the rank, which is idle once it is set up.
+            let comm =
+                unsafe { builder.for_mapping(&queue, 0, &mapping, || Ok::<_, Infallible>(())) };
+            comm.unwrap().kernels.settings.dependent_launch
+        };
+        assert!(is_dependent(true, false));
+        assert!(!is_dependent(true, true));
+        assert!(!is_dependent(false, false));
+    }
+}
