@@ -3,22 +3,22 @@
 use std::sync::Arc;
 use std::{ptr, thread};
 
-use cust::context::{CacheConfig, Context, CurrentContext};
+use cust::context::{Context, CurrentContext};
 use cust::memory::DeviceBuffer;
 use cust::stream::{Stream, StreamFlags};
-use rankfold::{Codec, Communicator, Device, Op, Queue, Steps, View, ViewMut, bf16, f16};
+use rankfold::{Communicator, Device, Op, Queue, View, ViewMut, bf16, f16};
 use rankfold_tests::backend::{Backend, builder, claim_gpus};
 use rankfold_tests::script::ALGORITHMS;
 
 use crate::bad_input::{assert_refused, assert_usable};
 
-fn adopt(device: &Device, stream: Arc<Stream>) -> rankfold::Result<Queue> {
+pub fn adopt(device: &Device, stream: Arc<Stream>) -> rankfold::Result<Queue> {
     // SAFETY: each stream gets one queue, and the tests capture nothing but collectives.
     unsafe { Queue::from_cust(device, stream) }
 }
 
 /// Two ranks on GPU 0, on streams of `cust`'s making. Its context is left current.
-fn group_on_cust_streams() -> (Context, Vec<Arc<Stream>>, Vec<Communicator>) {
+pub fn group_on_cust_streams() -> (Context, Vec<Arc<Stream>>, Vec<Communicator>) {
     let device = Device::cuda(0).unwrap();
     let context = Context::new(cust::device::Device::get_device(0).unwrap()).unwrap();
     let streams = vec![(); 2]
@@ -118,77 +118,6 @@ fn the_callers_context_is_left_as_it_was() {
         assert_refused(adopt(&Device::cuda(0).unwrap(), stream), "another device or context");
     };
     thread::spawn(on_a_fresh_thread).join().unwrap();
-}
-
-#[test]
-fn the_context_prefers_shared_memory_only_while_ranks_share_it() {
-    let _alone = claim_gpus();
-    let (_context, _streams, first) = group_on_cust_streams();
-    let device = first[0].queue().device().clone();
-    let group = |world| builder().for_devices(&vec![device.clone(); world]).unwrap();
-    let preference = || {
-        // A wait frees what dropped groups have left.
-        for ordinal in 0..Device::cuda_count().unwrap() {
-            Queue::new(&Device::cuda(ordinal).unwrap()).unwrap().synchronize().unwrap();
-        }
-        CurrentContext::get_cache_config().unwrap()
-    };
-    let end = |ranks: Vec<Communicator>| {
-        let queues: Vec<_> = ranks.into_iter().map(|comm| comm.queue().clone()).collect();
-        queues.iter().for_each(|queue| queue.synchronize().unwrap());
-    };
-    let (mut second, _unshared) = (group(2), group(1));
-    end(first);
-    assert_eq!(preference(), CacheConfig::PreferShared);
-    let graph = second[0].queue().clone().capture(|| second[0].barrier()).unwrap();
-    end(second);
-    assert_eq!(preference(), CacheConfig::PreferShared);
-    drop(graph);
-    assert_eq!(preference(), CacheConfig::PreferNone);
-
-    for own in [CacheConfig::PreferL1, CacheConfig::PreferShared] {
-        CurrentContext::set_cache_config(own).unwrap();
-        let ranks = group(2);
-        let during = preference();
-        end(ranks);
-        let after = preference();
-        CurrentContext::set_cache_config(CacheConfig::PreferNone).unwrap();
-        assert_eq!([during, after], [own; 2]);
-    }
-}
-
-/// The copy has no preference of its own, the reduce-scatter waits on every multiprocessor, and the
-/// codec's kernel needs more shared memory than either.
-#[test]
-fn a_kernel_with_little_shared_memory_leaves_room_for_a_late_rank() {
-    const WORLD: usize = 8;
-    const LEN: usize = 165_744;
-    let _alone = claim_gpus();
-    let devices = vec![Device::cuda(0).unwrap(); WORLD];
-    let mut ranks = builder().for_devices(&devices).unwrap();
-    let prepare = |comm: &mut Communicator| {
-        let queue = comm.queue().clone();
-        let (steps, ones) =
-            (Steps::new(&queue).unwrap(), queue.upload(&vec![bf16::ONE; LEN]).unwrap());
-        let (mut values, mut coded) = (queue.zeros(LEN).unwrap(), queue.zeros::<f32>(214).unwrap());
-        let graph = queue.capture(|| {
-            comm.barrier()?;
-            steps.place(&mut values, 0, &ones)?;
-            comm.reduce_scatter_in_place(&mut values, Op::Sum)?;
-            comm.all_reduce_in_place(&mut coded, Op::Sum.encoded(Codec::Q4))
-        });
-        (graph.unwrap(), values)
-    };
-    let held: Vec<_> = ranks.iter_mut().map(prepare).collect();
-    for _ in 0..2000 {
-        held.iter().for_each(|(graph, _)| graph.replay().unwrap());
-        ranks.iter().for_each(|comm| comm.queue().synchronize().unwrap());
-    }
-    for (rank, (_, values)) in held.iter().enumerate() {
-        let values = values.to_vec().unwrap();
-        let own = values.chunks(LEN / WORLD).nth(rank).unwrap();
-        assert!(own.iter().all(|value| value.to_f32() == 8.0), "on rank {rank}");
-    }
 }
 
 #[test]

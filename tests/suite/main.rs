@@ -15,6 +15,8 @@ mod examples;
 mod giving_up;
 #[cfg(feature = "cuda")]
 mod gpu_only;
+#[cfg(feature = "cuda")]
+mod gpu_shared_memory;
 mod gradient_sync;
 mod graphs;
 mod lifetimes;
