@@ -2,6 +2,9 @@
 //!
 //! The variants of one algorithm are the same on the wire, so each rank picks its own. An `EXACT`
 //! one serves sums of whole spans among `N` ranks; the other serves everything.
+//!
+//! A thread's first column is loaded without streaming, which would cost a call of one token up to
+//! 7% in `rankfold bench` on an H100. Choosing by the message's size at run time costs as much.
 
 use super::registers;
 use crate::comm::mailbox::{Mailbox, Payload, SLOT_STRIDE, first_slot};
@@ -14,6 +17,10 @@ use crate::fold::Fold;
 use crate::span::Span;
 use crate::unroll::unroll;
 use crate::{Kernel, Pack, Thread};
+
+/// With fewer, `ptxas` works values out again between a load and its send, and small calls take 3%
+/// longer in `rankfold bench` on an H100.
+const REGISTERS: [u32; 3] = [48, 64, 96];
 
 /// The arguments of both algorithms.
 ///
@@ -39,7 +46,7 @@ pub struct TwoShot<const N: usize, const EXACT: bool>;
 
 impl<const N: usize, const EXACT: bool> Kernel for OneShot<N, EXACT> {
     type Args = Args;
-    const MAX_REGISTERS: u32 = registers(N, EXACT, [40, 48, 72]);
+    const MAX_REGISTERS: u32 = registers(N, EXACT, REGISTERS);
 
     #[inline(always)]
     unsafe fn run(t: Thread<'_>, args: &Args) {
@@ -50,7 +57,7 @@ impl<const N: usize, const EXACT: bool> Kernel for OneShot<N, EXACT> {
 
 impl<const N: usize, const EXACT: bool> Kernel for TwoShot<N, EXACT> {
     type Args = Args;
-    const MAX_REGISTERS: u32 = registers(N, EXACT, [40, 56, 80]);
+    const MAX_REGISTERS: u32 = registers(N, EXACT, REGISTERS);
 
     #[inline(always)]
     unsafe fn run(t: Thread<'_>, args: &Args) {
@@ -81,19 +88,20 @@ unsafe fn one_shot<const N: usize, const EXACT: bool>(t: Thread<'_>, args: &Args
     // SAFETY: the conditions of `Args` cover the spans and the slots. Each column of a piece is
     // one thread's on every rank, and a block's threads take the same steps.
     unsafe {
-        let load = |at: Cursor| {
-            input.window(at.in_message()).only_if(at.has_unit(pieces)).load::<EXACT>(t, 0)
+        let load = |at: Cursor, is_first| {
+            let column = input.window(at.in_message()).kept_if(is_first);
+            column.only_if(at.has_unit(pieces)).load::<EXACT>(t, 0)
         };
         let ticket = args.draw_ticket(t);
         let mut at = Cursor::by_thread(t);
-        let mut pack = load(at);
+        let mut pack = load(at, true);
         let mut mailbox = Mailbox::<N, EXACT>::open(t, team, ticket);
         loop {
             let own = Payload::new(pack);
             mailbox.has_column = at.has_unit(pieces);
             mailbox.broadcast(mailbox.slot(at.in_piece(), team.rank), own, mailbox.spared());
             let next = at.next(pieces);
-            pack = load(next);
+            pack = load(next, false);
             let sum =
                 mailbox.fold(at.in_piece(), own, mailbox.spared(), dtype, args.fold::<EXACT>());
             if next.is_past_end(pieces) {
@@ -117,13 +125,13 @@ unsafe fn two_shot<const N: usize, const EXACT: bool>(t: Thread<'_>, args: &Args
     // SAFETY: as in `one_shot`.
     unsafe {
         // With a single batch, the loads are in flight while the mailbox opens or turns.
-        let load_ahead = |at: Cursor| {
-            let column = input.window(first_slot(at.in_message(), N as u32));
+        let load_ahead = |at: Cursor, is_first| {
+            let column = input.window(first_slot(at.in_message(), N as u32)).kept_if(is_first);
             load_batch::<N, EXACT>(t, column.only_if(EXACT && at.has_unit(pieces)), 0, N as u32)
         };
         let ticket = args.draw_ticket(t);
         let mut at = Cursor::by_thread(t);
-        let mut packs = load_ahead(at);
+        let mut packs = load_ahead(at, true);
         let mut mailbox = Mailbox::<N, EXACT>::open(t, team, ticket);
         loop {
             mailbox.has_column = at.has_unit(pieces);
@@ -132,7 +140,7 @@ unsafe fn two_shot<const N: usize, const EXACT: bool>(t: Thread<'_>, args: &Args
             if next.is_past_end(pieces) {
                 break;
             }
-            packs = load_ahead(next);
+            packs = load_ahead(next, false);
             if next.starts_piece(at) {
                 mailbox.turn();
             }
