@@ -12,16 +12,16 @@ use rankfold_tests::script::ALGORITHMS;
 
 use crate::bad_input::{assert_refused, assert_usable};
 
-pub fn adopt(device: &Device, stream: Arc<Stream>) -> rankfold::Result<Queue> {
+fn adopt(device: &Device, stream: Arc<Stream>) -> rankfold::Result<Queue> {
     // SAFETY: each stream gets one queue, and the tests capture nothing but collectives.
     unsafe { Queue::from_cust(device, stream) }
 }
 
-/// Two ranks on GPU 0, on streams of `cust`'s making. Its context is left current.
-pub fn group_on_cust_streams() -> (Context, Vec<Arc<Stream>>, Vec<Communicator>) {
+/// A group on GPU 0, on streams of `cust`'s making. Its context is left current.
+pub fn group_on_cust_streams(world: usize) -> (Context, Vec<Arc<Stream>>, Vec<Communicator>) {
     let device = Device::cuda(0).unwrap();
     let context = Context::new(cust::device::Device::get_device(0).unwrap()).unwrap();
-    let streams = vec![(); 2]
+    let streams = vec![(); world]
         .into_iter()
         .map(|()| Arc::new(Stream::new(StreamFlags::NON_BLOCKING, None).unwrap()));
     let streams: Vec<_> = streams.collect();
@@ -33,7 +33,7 @@ pub fn group_on_cust_streams() -> (Context, Vec<Arc<Stream>>, Vec<Communicator>)
 #[test]
 fn cust_streams_and_buffers_work_as_they_are() {
     let _alone = claim_gpus();
-    let (context, streams, mut ranks) = group_on_cust_streams();
+    let (context, streams, mut ranks) = group_on_cust_streams(2);
     let inputs =
         [1.0, 2.5].map(|x| DeviceBuffer::from_slice(&[bf16::from_f32(x).to_bits(); 999]).unwrap());
     let mut outputs = [(); 2].map(|()| DeviceBuffer::from_slice(&[0u16; 999]).unwrap());
@@ -59,7 +59,7 @@ fn cust_streams_and_buffers_work_as_they_are() {
 #[test]
 fn stream_ordered_memory_works_in_and_out_of_a_graph() {
     let _alone = claim_gpus();
-    let (_context, streams, mut ranks) = group_on_cust_streams();
+    let (_context, streams, mut ranks) = group_on_cust_streams(2);
     let mut held = Vec::new();
     for (comm, stream) in ranks.iter_mut().zip(&streams) {
         let queue = comm.queue().clone();
@@ -82,7 +82,7 @@ fn drops_do_not_spoil_the_callers_capture_of_another_stream() {
     use cust::sys::{self, CUresult::CUDA_SUCCESS, CUstreamCaptureMode};
 
     let _alone = claim_gpus();
-    let (_context, _streams, ranks) = group_on_cust_streams();
+    let (_context, _streams, ranks) = group_on_cust_streams(2);
     let buffer = ranks[0].queue().zeros::<f32>(8).unwrap();
     ranks[0].queue().synchronize().unwrap();
     let stream = Stream::new(StreamFlags::NON_BLOCKING, None).unwrap();

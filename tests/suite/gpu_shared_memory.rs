@@ -1,16 +1,15 @@
 //! The preference for shared memory over L1 cache, which only a real GPU has.
 
 use std::ptr;
-use std::sync::Arc;
 
-use cust::context::{CacheConfig, Context, CurrentContext};
-use cust::stream::{Stream, StreamFlags};
+use cust::context::{CacheConfig, CurrentContext};
+use cust::stream::Stream;
 use cust::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT as CARVE_OUT;
 use cust::sys::{self, CUresult::CUDA_SUCCESS, CUstreamCaptureMode};
 use rankfold::{Algorithm, Codec, Communicator, Device, Op, Queue, Steps, bf16};
 use rankfold_tests::backend::{builder, claim_gpus};
 
-use crate::gpu_only::{adopt, group_on_cust_streams};
+use crate::gpu_only::group_on_cust_streams;
 
 /// The kernel of each launch that `calls` makes on `stream`. None of them runs.
 fn kernels_of(stream: &Stream, calls: impl FnOnce()) -> Vec<sys::CUfunction> {
@@ -40,17 +39,14 @@ fn kernels_of(stream: &Stream, calls: impl FnOnce()) -> Vec<sys::CUfunction> {
 fn the_collectives_of_a_rank_alone_on_its_gpu_prefer_shared_memory() {
     const NO_PREFERENCE: i32 = -1;
     let _alone = claim_gpus();
-    let device = Device::cuda(0).unwrap();
-    let _context = Context::new(cust::device::Device::get_device(0).unwrap()).unwrap();
-    let stream = Arc::new(Stream::new(StreamFlags::NON_BLOCKING, None).unwrap());
-    let queues = [adopt(&device, Arc::clone(&stream)).unwrap()];
+    let (_context, streams, mut ranks) = group_on_cust_streams(1);
+    let queues = [ranks[0].queue().clone()];
     let mut values = queues[0].zeros::<f32>(4096).unwrap();
-    let mut comm = builder().for_queues(&queues).unwrap().remove(0);
     let sums =
         [Algorithm::OneShot, Algorithm::TwoShot, Algorithm::Pull].map(|way| Op::Sum.using(way));
-    let kernels = kernels_of(&stream, || {
+    let kernels = kernels_of(&streams[0], || {
         for sum in sums.into_iter().chain([Op::Sum.encoded(Codec::Q8)]) {
-            comm.all_reduce_in_place(&mut values, sum).unwrap();
+            ranks[0].all_reduce_in_place(&mut values, sum).unwrap();
         }
     });
     assert_eq!(kernels.len(), 4);
@@ -79,7 +75,7 @@ fn the_collectives_of_a_rank_alone_on_its_gpu_prefer_shared_memory() {
 #[test]
 fn the_context_prefers_shared_memory_only_while_ranks_share_it() {
     let _alone = claim_gpus();
-    let (_context, _streams, first) = group_on_cust_streams();
+    let (_context, _streams, first) = group_on_cust_streams(2);
     let device = first[0].queue().device().clone();
     let group = |world| builder().for_devices(&vec![device.clone(); world]).unwrap();
     let preference = || {
