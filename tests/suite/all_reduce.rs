@@ -127,9 +127,9 @@ on_both! {
         script::run(&mut backend.group(4), &(0..backend.sized(5, 24)).map(step).collect::<Vec<_>>(), 4);
     }
 
-    /// On an H100, these are about the largest calls that admit the next one early.
+    /// On an H100, these are about the fullest and the largest calls that admit the next one early.
     fn a_late_rank_finds_room_after_a_call_that_admits_the_next(backend) {
-        for (world, kib) in [(2, 528), (2, 1056), (4, 1024)] {
+        for (world, kib) in [(2, 440), (2, 528), (2, 880), (2, 1056), (4, 1024)] {
             let step = |kib: usize, algorithm| Step::new(Type::Bf16, kib * backend.sized(8, 512) - 8, algorithm);
             let steps = ALGORITHMS.map(|algorithm| [Step { late: Some(1), ..step(kib, algorithm) }, step(2560, algorithm)]);
             script::run(&mut backend.group(world), steps.as_flattened(), 5);
