@@ -28,7 +28,7 @@ sanitize() {
   for tool in memcheck racecheck synccheck initcheck; do
     compute-sanitizer --tool "$tool" --error-exitcode 1 "$here/tests/suite" --test-threads=1 \
       min_and_max_keep_nan_and_order_zeros::gpu lengths_need_not_divide_evenly::gpu \
-      beyond_the_workspace_goes_in_pieces::gpu spare_threads_stay_for_the_reduction::gpu \
+      beyond_the_workspace_goes_in_chunks::gpu spare_threads_stay_for_the_reduction::gpu \
       either_buffer_may_be_misaligned::gpu views_may_be_misaligned_or_in_place::gpu \
       in_place_no_rank_reads_a_result::gpu bytes_are_copied_from_and_to_any_offset::gpu \
       the_first_of_equal_magnitudes_are_kept::gpu the_residual_is_added_back::gpu \

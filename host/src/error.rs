@@ -337,7 +337,7 @@ pub enum Error {
     Emulator {
         /// The check, and the seed that repeats it.
         #[from]
-        fault: crate::Fault,
+        fault: rankfold_emulator::Fault,
     },
 
     /// The bytes of an [`Id`](crate::Id) are not those of one.
@@ -392,7 +392,7 @@ pub enum Error {
     },
 
     /// A rank that joined is not one of this machine's.
-    #[error("rank {rank} is out of range: the ranks that meet here are {expected:?}")]
+    #[error("rank {rank} is out of range: the ranks of this machine are {expected:?}")]
     #[non_exhaustive]
     RankOutOfRange {
         /// That rank.
@@ -430,7 +430,68 @@ pub enum Error {
     },
 }
 
+/// The classes of [`Error`] that a caller acts on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument is wrong, or the call is not allowed now. Correct it: the group is still usable.
+    Argument,
+    /// A rank was late, left, made another call or was aborted. Reset the group, or make a new one.
+    Peer,
+    /// The group could not be made with these machines, settings or ranks.
+    Setup,
+    /// The driver, NCCL, the system or the emulator failed, or memory ran out.
+    Driver,
+}
+
 impl Error {
+    /// Its class.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Length { .. }
+            | Self::Overlap { .. }
+            | Self::WrongDevice { .. }
+            | Self::WrongQueue { .. }
+            | Self::Invalid { .. }
+            | Self::WorkspaceTooSmall { .. }
+            | Self::ExchangeOpen { .. }
+            | Self::Capturing { .. }
+            | Self::WorldSize { .. }
+            | Self::BadIndices { .. }
+            | Self::BadState { .. }
+            | Self::BadTuning { .. }
+            | Self::BadId { .. } => ErrorKind::Argument,
+            Self::Timeout { .. }
+            | Self::Mismatch { .. }
+            | Self::Aborted { .. }
+            | Self::OtherMachine { .. }
+            | Self::ResetTimeout { .. }
+            | Self::RankLost { .. } => ErrorKind::Peer,
+            Self::Barrier { .. }
+            | Self::TooManyRanks { .. }
+            | Self::BuiltWithoutCuda
+            | Self::NoGpu { .. }
+            | Self::DriverTooOld { .. }
+            | Self::GpuTooOld { .. }
+            | Self::NoPeerAccess { .. }
+            | Self::BrokenLink { .. }
+            | Self::NoNccl { .. }
+            | Self::PeerFailed { .. }
+            | Self::AllGather { .. }
+            | Self::TuningsDiffer { .. }
+            | Self::BadEnvironment { .. }
+            | Self::SeveralMachines { .. }
+            | Self::RanksDiffer { .. }
+            | Self::DuplicateRank { .. }
+            | Self::RankOutOfRange { .. }
+            | Self::RanksAbsent { .. }
+            | Self::Join { .. } => ErrorKind::Setup,
+            Self::OutOfMemory { .. } | Self::Driver { .. } | Self::Emulator { .. } => {
+                ErrorKind::Driver
+            }
+        }
+    }
+
     pub(crate) fn invalid(
         argument: &'static str,
         actual: impl ToString,

@@ -20,6 +20,9 @@
 //!
 //! Operations check their arguments, enqueue and return. A method that waits says so.
 //!
+//! Set-up, calls and failures are reported as [`tracing`] events. In a program that installs no
+//! subscriber, `RANKFOLD_LOG=info` prints them.
+//!
 //! # Features
 //! - `cuda`: real GPUs. Without it only the emulator is there, and nothing of CUDA is needed.
 //! - `nccl`: groups on several machines, with NCCL between those. It is loaded at run time.
@@ -28,61 +31,62 @@
 //!   have [`raw`].
 #![warn(missing_debug_implementations)]
 
-mod backend;
-mod buffer;
-mod codec;
-mod comm;
-#[cfg(feature = "cudarc")]
-pub mod cudarc;
-mod device;
-mod element;
-mod emulator;
+// The layers, from the bottom up. Each imports only those above it in this list, and
+// `cargo xtask lint` checks that.
 mod error;
-mod function;
-mod graph;
-mod in_out;
-mod join;
-#[cfg_attr(not(feature = "nccl"), path = "machines/absent.rs")]
-mod machines;
-mod ops;
-mod ptx;
-mod queue;
-pub mod raw;
-mod retired;
-pub mod train;
-mod tuning;
-mod view;
 
+mod log;
+
+mod backend;
+
+mod runtime;
+
+mod bootstrap;
+
+mod transport;
+
+mod plan;
+
+mod collective;
+
+mod comm;
+
+mod api;
+
+pub mod train;
+
+pub use api::coder::Coder;
+#[cfg(feature = "cudarc")]
+pub use api::cudarc;
+#[cfg(feature = "cuda")]
+pub use api::cust::StoredAs;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
-pub mod cli;
-
-pub use buffer::Buffer;
-pub use codec::Codec;
-pub use comm::{AbortHandle, Communicator, CommunicatorBuilder, Link, Mapping};
-pub use device::Device;
-pub use element::Element;
-pub use emulator::{Emulator, EmulatorBuilder};
-pub use error::{Error, Result};
-pub use function::{Function, Shape};
-pub use graph::Graph;
+pub use api::internal;
+pub use api::raw;
+pub use api::steps::Steps;
+pub use api::typed::RmsNorm;
+pub use backend::{Link, Ptx, Shape};
+pub use bootstrap::{Id, Job};
+pub use comm::{AbortHandle, Communicator, CommunicatorBuilder};
+pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
-pub use in_out::InOut;
-pub use join::{Id, Job};
-pub use ops::coder::Coder;
-pub use ops::reduction::{Algorithm, Op, Reduction, Wire};
-pub use ops::rms_norm::RmsNorm;
-pub use ops::steps::Steps;
-pub use ptx::Ptx;
-pub use queue::Queue;
+pub use plan::{Algorithm, Codec, Op, Reduction, Tuning, Wire};
 pub use rankfold_emulator::{Fault, FaultKind, Schedule};
-pub use tuning::Tuning;
-pub use view::{View, ViewMut};
-
-#[cfg(feature = "cuda")]
-pub use backend::cuda::interop::StoredAs;
+pub use runtime::{
+    Buffer, Device, Element, Emulator, EmulatorBuilder, Function, Graph, InOut, Queue, View,
+    ViewMut,
+};
+pub use transport::Mapping;
 
 /// Locks a mutex whose contents stay consistent even if a holder panics.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// The settings of the property tests.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::with_cases(cases) }
 }

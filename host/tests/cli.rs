@@ -1,9 +1,11 @@
 //! The `rankfold` command, as a user runs it. `RANKFOLD_BIN` names the binary if it has been moved.
 
 use std::ffi::OsStr;
+use std::io::Read;
+use std::os::fd::FromRawFd;
 use std::path::PathBuf;
-use std::process::Command;
-use std::{env, fs};
+use std::process::{Command, Stdio};
+use std::{env, fs, ptr};
 
 use rankfold::{bf16, f16};
 use safetensors::tensor::TensorView;
@@ -179,6 +181,49 @@ fn a_soak_checks_its_calls_and_looks_for_leaks() {
         "{said}"
     );
     assert!(said.contains("6 cycles of create and drop added"), "{said}");
+}
+
+#[test]
+fn a_progress_bar_shows_on_a_terminal_and_nowhere_else() {
+    let folder = Folder::new(&[]);
+    let soak = || {
+        let mut command =
+            folder.command(["soak", "--seconds", "1", "--ranks", "2", "--cycles", "1"]);
+        command.args(["--device", "emulator"]).env("TERM", "xterm").stdout(Stdio::null());
+        command
+    };
+    assert_eq!(soak().output().unwrap().stderr, b"");
+
+    let (mut ours, mut theirs) = (0, 0);
+    // SAFETY: the pointers are to locals or null, and each descriptor gets one owner.
+    let [mut screen, terminal] = unsafe {
+        assert_eq!(
+            libc::openpty(&mut ours, &mut theirs, ptr::null_mut(), ptr::null(), ptr::null()),
+            0
+        );
+        [ours, theirs].map(|fd| fs::File::from_raw_fd(fd))
+    };
+    let mut child = soak().stderr(terminal).spawn().unwrap();
+    let mut shown = [0; 16];
+    screen.read_exact(&mut shown).unwrap();
+    assert!(child.wait().unwrap().success());
+    assert!(String::from_utf8_lossy(&shown).contains("00:00:0"), "{shown:?}");
+}
+
+#[test]
+fn the_variable_turns_logging_on() {
+    let folder = Folder::new(&two_ranks());
+    let said = |level| {
+        let mut command =
+            folder.command(["allreduce", "in", "--out", "out", "--device", "emulator"]);
+        String::from_utf8(command.env("RANKFOLD_LOG", level).output().unwrap().stderr).unwrap()
+    };
+    let log = said("info");
+    for event in ["the link is peer memory, because", "all-reduce of 1 × f32 (sum): one-shot"] {
+        assert!(log.contains(event), "{log}");
+    }
+    assert_eq!([said(""), said("warn")].map(|log| log.lines().count()), [1, 1]);
+    assert!(said("loud").contains("must be off, error, warn or info"));
 }
 
 #[test]

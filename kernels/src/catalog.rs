@@ -1,65 +1,54 @@
-//! Every kernel that rankfold ships, by PTX module.
+//! Every kernel that rankfold ships. The host loads what stands here, and the PTX audit holds each
+//! kernel to the barriers and shuffles that its row counts.
 //!
-//! The driver compiles a module at a time, and a group needs only one of the `world` modules
-//! beside `any_world`.
+//! The driver compiles a PTX module at a time. A group loads `any_world`, and the `world` module of
+//! its size if there is one.
 
-use crate::ops::train::{expand, feedback, int8, map, one_bit, optimize, reduce, select};
-use crate::ops::{
-    agree, all_gather, all_reduce, border, codec, coded_two_shot, copy, fold, norm, pull,
-    raw_two_shot, reduce_scatter, relay, timing,
+use crate::collective::{
+    agree, all_gather, all_reduce, coded_two_shot, inter_node, pull, raw_two_shot, reduce_scatter,
+    routed,
 };
+use crate::family::families;
+use crate::local::train::{expand, feedback, int8, map, one_bit, optimize, reduce, select};
+use crate::local::{codec, copy, fold, timing};
+use crate::protocol::{channel, peer_barrier, phase};
+use crate::{SyncCounts, norm, warp};
+
+families! {
+    OneShot("one_shot", all_reduce::Args): all_reduce::OneShot<N, EXACT>,
+        general(4), exact(2, 4, 8), shared(phase::SHARED_BYTES) => barriers(3);
+    TwoShot("two_shot", all_reduce::Args): all_reduce::TwoShot<N, EXACT>,
+        general(4), exact(2, 4, 8), shared(phase::SHARED_BYTES) => barriers(3);
+    NormOneShot("norm_one_shot", norm::Args): norm::OneShot<N, EXACT>,
+        general(4), exact(2, 4, 8), shared(phase::SHARED_BYTES) => of_norm(4, 1);
+    NormTwoShot("norm_two_shot", norm::Args): norm::TwoShot<N, EXACT>,
+        general(2), exact(2, 4, 8), shared(phase::SHARED_BYTES) => of_norm(4, N);
+    NormExchange("norm_exchange", norm::Args): norm::Exchange<N, EXACT>,
+        general(4), exact(2, 4, 8), shared(phase::SHARED_BYTES) => barriers(1);
+    NormFinish("norm_finish", norm::Args): norm::Finish<N, EXACT>,
+        general(2), exact(2, 4, 8), shared(phase::SHARED_BYTES) => of_norm(4, N);
+    RawTwoShot("raw", raw_two_shot::Args): raw_two_shot::RawTwoShot<N, { unrolled(N, EXACT, 8) }, EXACT>,
+        general(4), exact(2, 4, 8), shared(channel::SHARED_BYTES) => barriers(2);
+    CodedTwoShot("coded", coded_two_shot::Args): coded_two_shot::CodedTwoShot,
+        general(1), shared(coded_two_shot::SHARED_BYTES) => barriers(9).shuffles(5 * 3);
+    Pull("pull", pull::Args): pull::Pull<N, { unrolled(N, EXACT, 8) }, EXACT, false>,
+        general(4), exact(2, 4, 8), shared(peer_barrier::SHARED_BYTES) => barriers(5);
+    PullStaged("pull_staged", pull::Args): pull::Pull<N, { unrolled(N, EXACT, 4) }, EXACT, true>,
+        exact(2, 4, 8), shared(pull::shared_bytes(warp::SIZE, 8)) => barriers(5);
+    Routed("routed", routed::Args): routed::Routed,
+        general(1), shared(channel::SHARED_BYTES) => barriers(2);
+    AllGather("gather", all_gather::Args): all_gather::AllGather,
+        general(1), shared(phase::SHARED_BYTES) => barriers(3);
+    ReduceScatter("scatter", reduce_scatter::Args): reduce_scatter::ReduceScatter,
+        general(1), shared(phase::SHARED_BYTES) => barriers(3);
+    Agree("agree", agree::Args): agree::Agree,
+        general(1), shared(phase::SHARED_BYTES) => barriers(1);
+}
 
 crate::entries! {
-    any_world {
-        one_shot_any: all_reduce::OneShot<4, false>,
-        two_shot_any: all_reduce::TwoShot<4, false>,
-        norm_one_shot_any: norm::OneShot<4, false>,
-        norm_two_shot_any: norm::TwoShot<2, false>,
-        norm_exchange_any: norm::Exchange<4, false>,
-        norm_finish_any: norm::Finish<2, false>,
-        raw_any: raw_two_shot::RawTwoShot<4, 1, false>,
-        coded_any: coded_two_shot::CodedTwoShot,
-        pull_any: pull::Pull<4, 1, false, false>,
-        relay_any: relay::Relay,
-        gather_any: all_gather::AllGather,
-        scatter_any: reduce_scatter::ReduceScatter,
-        agree_any: agree::Agree,
-    }
-    world_2 {
-        one_shot_2: all_reduce::OneShot<2, true>,
-        two_shot_2: all_reduce::TwoShot<2, true>,
-        norm_one_shot_2: norm::OneShot<2, true>,
-        norm_two_shot_2: norm::TwoShot<2, true>,
-        norm_exchange_2: norm::Exchange<2, true>,
-        norm_finish_2: norm::Finish<2, true>,
-        raw_2: raw_two_shot::RawTwoShot<2, 4, true>,
-        pull_2: pull::Pull<2, 4, true, false>,
-        pull_staged_2: pull::Pull<2, 2, true, true>,
-    }
-    world_4 {
-        one_shot_4: all_reduce::OneShot<4, true>,
-        two_shot_4: all_reduce::TwoShot<4, true>,
-        norm_one_shot_4: norm::OneShot<4, true>,
-        norm_two_shot_4: norm::TwoShot<4, true>,
-        norm_exchange_4: norm::Exchange<4, true>,
-        norm_finish_4: norm::Finish<4, true>,
-        raw_4: raw_two_shot::RawTwoShot<4, 2, true>,
-        pull_4: pull::Pull<4, 2, true, false>,
-        pull_staged_4: pull::Pull<4, 1, true, true>,
-    }
-    world_8 {
-        one_shot_8: all_reduce::OneShot<8, true>,
-        two_shot_8: all_reduce::TwoShot<8, true>,
-        norm_one_shot_8: norm::OneShot<8, true>,
-        norm_two_shot_8: norm::TwoShot<8, true>,
-        norm_exchange_8: norm::Exchange<8, true>,
-        norm_finish_8: norm::Finish<8, true>,
-        raw_8: raw_two_shot::RawTwoShot<8, 1, true>,
-        pull_8: pull::Pull<8, 1, true, false>,
-        pull_staged_8: pull::Pull<8, 1, true, true>,
-    }
     codec {
-        encode: codec::Encode,
+        // Four vec8s for each type, and one on the slow path.
+        encode: codec::Encode => barriers(0).shuffles(3 * 15 + 5),
         decode: codec::Decode,
     }
     steps {
@@ -68,24 +57,24 @@ crate::entries! {
         fold: fold::FoldBuffers,
     }
     local {
-        norm_staged: norm::Alone<true>,
-        norm_unstaged: norm::Alone<false>,
+        norm_staged: norm::Alone<true> => of_norm(1, 4),
+        norm_unstaged: norm::Alone<false> => of_norm(1, 2),
     }
     map {
         map: map::Map,
         clip: map::Clip,
     }
     statistics {
-        partial_sum: reduce::Partial<reduce::Sum>,
-        partial_product: reduce::Partial<reduce::Product>,
-        partial_range: reduce::Partial<reduce::Range>,
-        partial_squares: reduce::Partial<reduce::Squares>,
-        partial_mean: reduce::Partial<reduce::Mean>,
-        finish_sum: reduce::Finish<reduce::Sum>,
-        finish_product: reduce::Finish<reduce::Product>,
-        finish_range: reduce::Finish<reduce::Range>,
-        finish_squares: reduce::Finish<reduce::Squares>,
-        finish_mean: reduce::Finish<reduce::Mean>,
+        partial_sum: reduce::Partial<reduce::Sum> => block_reductions(1, 1),
+        partial_product: reduce::Partial<reduce::Product> => block_reductions(1, 1),
+        partial_range: reduce::Partial<reduce::Range> => block_reductions(1, 2),
+        partial_squares: reduce::Partial<reduce::Squares> => block_reductions(1, 2),
+        partial_mean: reduce::Partial<reduce::Mean> => block_reductions(1, 2),
+        finish_sum: reduce::Finish<reduce::Sum> => block_reductions(1, 1),
+        finish_product: reduce::Finish<reduce::Product> => block_reductions(1, 1),
+        finish_range: reduce::Finish<reduce::Range> => block_reductions(1, 2),
+        finish_squares: reduce::Finish<reduce::Squares> => block_reductions(1, 2),
+        finish_mean: reduce::Finish<reduce::Mean> => block_reductions(1, 2),
     }
     optimize {
         sgd: optimize::Sgd,
@@ -95,28 +84,64 @@ crate::entries! {
     quantize {
         encode_int8: int8::Encode,
         decode_int8: int8::Decode,
-        classify: one_bit::Classify,
-        levels: one_bit::Levels,
+        // Three block reductions of two words, and three shuffles for each quad.
+        classify: one_bit::Classify => barriers(6).shuffles(60 + 12),
+        levels: one_bit::Levels => block_reductions(3, 2),
         keep_error: one_bit::KeepError,
         decode_bits: one_bit::Decode,
-        feedback: feedback::Feedback,
+        feedback: feedback::Feedback => barriers(0).shuffles(5),
     }
     select {
-        histogram_all: select::Histogram,
-        histogram_marked: select::MarkedHistogram,
-        pick: select::Pick,
-        tally: select::Tally,
-        scan: select::Scan,
-        write: select::Write,
-        expand: expand::Expand,
+        histogram_all: select::Histogram => barriers(2),
+        histogram_marked: select::MarkedHistogram => barriers(2),
+        pick: select::Pick => block_reductions(1, 1),
+        tally: select::Tally => block_reductions(1, 2),
+        scan: select::Scan => block_reductions(1, 1),
+        write: select::Write => block_reductions(1, 1),
+        expand: expand::Expand => barriers(2),
     }
-    border {
-        enter: border::Enter,
-        report: border::Report,
-        leave: border::Leave,
+    inter_node {
+        enter: inter_node::Enter,
+        report: inter_node::Report,
+        leave: inter_node::Leave,
     }
     timing {
         empty: timing::Empty,
         gate: timing::Gate,
     }
+}
+
+/// The entries of both tables.
+#[cfg(not(target_arch = "nvptx64"))]
+pub fn for_each_entry(action: impl FnMut(&crate::EntryInfo)) {
+    struct Entries<A>(A);
+
+    impl<A: FnMut(&crate::EntryInfo)> crate::family::Visitor for Entries<A> {
+        fn visit<F: crate::family::Family>(&mut self) {
+            F::VARIANTS.iter().for_each(|variant| self.0(&variant.entry));
+        }
+    }
+
+    let mut entries = Entries(action);
+    visit_families(&mut entries);
+    ENTRIES.iter().for_each(entries.0);
+}
+
+/// The packs of each rank that a thread has in flight, so that an exact variant has `packs` in all.
+const fn unrolled(world: usize, exact: bool, packs: usize) -> usize {
+    if exact { packs.div_ceil(world) } else { 1 }
+}
+
+const fn barriers(count: usize) -> SyncCounts {
+    SyncCounts::NONE.barriers(count)
+}
+
+/// Three shuffles for each pack of a batch, and five for the row.
+const fn of_norm(block_barriers: usize, batch: usize) -> SyncCounts {
+    barriers(block_barriers).cluster_barriers(1).shuffles(3 * batch + 5)
+}
+
+/// Of values of that many 32-bit words.
+const fn block_reductions(count: usize, words: usize) -> SyncCounts {
+    barriers(2 * count).shuffles(10 * count * words)
 }

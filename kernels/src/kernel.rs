@@ -37,12 +37,42 @@ pub struct EntryInfo {
     pub args_bytes: usize,
     /// [`Kernel::MAX_REGISTERS`].
     pub max_registers: u32,
+    #[doc(hidden)]
+    pub sync: SyncCounts,
+}
+
+/// The block barriers, cluster barriers and shuffles that a kernel's source holds once unrolled.
+/// One more in its PTX is a copy, which may lie in a divergent branch and hang.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+pub struct SyncCounts(pub [usize; 3]);
+
+impl SyncCounts {
+    pub const NONE: Self = Self([0; 3]);
+
+    pub const fn barriers(self, count: usize) -> Self {
+        Self([count, self.0[1], self.0[2]])
+    }
+
+    pub const fn cluster_barriers(self, count: usize) -> Self {
+        Self([self.0[0], count, self.0[2]])
+    }
+
+    pub const fn shuffles(self, count: usize) -> Self {
+        Self([self.0[0], self.0[1], count])
+    }
 }
 
 impl EntryInfo {
     #[doc(hidden)]
-    pub const fn of<K: Kernel>(module: &'static str, name: &'static str) -> Self {
-        Self { module, name, args_bytes: size_of::<K::Args>(), max_registers: K::MAX_REGISTERS }
+    pub const fn of<K: Kernel>(module: &'static str, name: &'static str, sync: SyncCounts) -> Self {
+        Self {
+            module,
+            name,
+            args_bytes: size_of::<K::Args>(),
+            max_registers: K::MAX_REGISTERS,
+            sync,
+        }
     }
 }
 
@@ -70,14 +100,17 @@ impl EntryInfo {
 /// ```
 #[macro_export]
 macro_rules! entries {
-    ($($module:ident { $($name:ident: $kernel:ty,)* })*) => {
+    ($($module:ident { $($name:ident: $kernel:ty $(=> $sync:expr)?,)* })*) => {
         $($(
             impl $crate::Entry for $kernel {
-                const INFO: $crate::EntryInfo =
-                    $crate::EntryInfo::of::<Self>(stringify!($module), stringify!($name));
+                const INFO: $crate::EntryInfo = $crate::EntryInfo::of::<Self>(
+                    stringify!($module),
+                    stringify!($name),
+                    [$($sync,)? $crate::SyncCounts::NONE][0],
+                );
             }
 
-            $crate::ptx_entry!($name, $kernel);
+            $crate::ptx_entry!(stringify!($name), $kernel);
         )*)*
 
         /// Every kernel of this crate.

@@ -21,6 +21,8 @@ mod unroll;
 pub mod warp;
 
 pub use arch::Thread;
+#[doc(hidden)]
+pub use kernel::SyncCounts;
 pub use kernel::{Entry, EntryInfo, Kernel};
 pub use memory::{Bits, Global, Pack, Shared};
 pub use num::op;
@@ -33,13 +35,19 @@ pub mod catalog;
 #[doc(hidden)]
 pub mod codec;
 #[doc(hidden)]
-pub mod comm;
+pub mod collective;
 #[doc(hidden)]
-pub mod ops;
+pub mod family;
+#[doc(hidden)]
+pub mod local;
+#[doc(hidden)]
+pub mod norm;
+#[doc(hidden)]
+pub mod protocol;
 #[doc(hidden)]
 pub mod span;
 #[doc(hidden)]
 #[cfg(not(target_arch = "nvptx64"))]
 pub use arch::emulated;
 #[doc(hidden)]
-pub use num::{element, fold};
+pub use num::{float, reduce_op};

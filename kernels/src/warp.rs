@@ -8,7 +8,7 @@ use crate::unroll::unroll;
 use crate::{Bits, Pack, Thread};
 
 /// The number of lanes in a full warp.
-pub const SIZE: u32 = 32;
+pub const SIZE: u32 = crate::arch::WARP_SIZE;
 
 /// Combines the values of all lanes. Lane 0 gets the result, and the others an unspecified value.
 ///

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use rankfold::{Communicator, CommunicatorBuilder, Device, Emulator, Schedule};
 
-/// Declares a function of a [`Backend`] as the tests `NAME::emulator` and, with `cuda`, `NAME::gpu`.
+/// Declares a function of a [`Backend`] as the tests `NAME::emulator` and, with `cuda`,
+/// `NAME::gpu`.
 #[macro_export]
 macro_rules! on_both {
     ($($(#[$doc:meta])* fn $name:ident($backend:ident) $body:block)*) => {$(
@@ -31,14 +32,15 @@ macro_rules! on_both {
 /// Where a test's ranks run.
 #[derive(Clone, Copy, Debug)]
 pub enum Backend {
-    /// On a new emulator for each group. The seed also picks its number of GPUs, their size, and
-    /// whether they have clusters.
+    /// On a new emulator for each group. With an even seed each rank has a GPU of its own, as users
+    /// run it, and with an odd one they share three GPUs or one. The seed also picks the GPUs'
+    /// size, and whether they have clusters.
     Emulator(u64, Schedule),
     /// Spread over all visible GPUs.
     Gpu,
 }
 
-/// Keeps other tests off the GPUs, where they would take the hardware queues and the room that
+/// Keeps other tests off the GPUs, where they would take the hardware queues and the blocks that
 /// this test's ranks need.
 pub fn claim_gpus() -> MutexGuard<'static, ()> {
     static GPUS: Mutex<()> = Mutex::new(());
@@ -88,9 +90,11 @@ impl Backend {
                 (0..count.min(world)).map(|ordinal| Device::cuda(ordinal).unwrap()).collect()
             }
             Self::Emulator(seed, schedule) => {
-                let count = world.min(1 + seed as usize % 4);
+                let count = world.min([world, 3, world, 1][seed as usize % 4]);
                 let least = (64 * world.div_ceil(count) as u32).next_multiple_of(256);
-                let threads = [2048, 1024, 256][seed as usize / 4 % 3].max(least);
+                // One process holds about 32,000 resident threads.
+                let most = 8192 / count.next_power_of_two() as u32;
+                let threads = [2048, 1024, 256][seed as usize / 4 % 3].min(most).max(least);
                 let emulator = Emulator::builder().seed(seed).schedule(schedule);
                 emulator
                     .clusters(seed / 12 % 2 == 0)

@@ -1,8 +1,8 @@
 //! Running a part of a test in several processes.
 //!
-//! Each child is the test binary again, on the current test alone. It skips the test's earlier groups
-//! of children, runs its own, and exits. So what a test does outside [`Children::run`] must be cheap,
-//! and its checks belong inside.
+//! Each child is the test binary again, on the current test alone. It skips the test's earlier
+//! groups of children, runs its own, and exits. So what a test does outside [`Children::run`] must
+//! be cheap, and its checks belong inside.
 //!
 //! A child's standard input is its channel to the parent. Each request and each answer is one line.
 
@@ -57,8 +57,9 @@ impl Children {
         self
     }
 
-    /// Runs `body` in each child, and waits for all. If one fails or time is up, it kills the rest and
-    /// panics with the output of each. Call it on the test's own thread, which has the test's name.
+    /// Runs `body` in each child, and waits for all. If one fails or time is up, it kills the rest
+    /// and panics with the output of each. Call it on the test's own thread, which has the test's
+    /// name.
     #[track_caller]
     pub fn run(self, body: impl FnOnce(&Child)) {
         thread_local!(static GROUPS: Cell<usize> = const { Cell::new(0) });

@@ -35,8 +35,8 @@ impl<T: Pod> Guarded<T> {
         Self::at(comm.queue(), len, offset)
     }
 
-    /// Misaligned and registered as `step` says. Where that registers any buffer, the ranks agree on
-    /// which views are misaligned, though not on how far.
+    /// Misaligned and registered as `step` says. Where that registers any buffer, the ranks agree
+    /// on which views are misaligned, though not on how far.
     pub fn of_step(comm: &Communicator, step: Step, len: usize, side: Side) -> Self {
         let is_registered = match step.registered {
             Registered::Neither => return Self::new(comm, len, step.misalignment, side as u64),

@@ -14,7 +14,7 @@ use crate::method::{Method, OPS, wires};
 use crate::norm_call::{Form, Norm};
 use crate::reference::tiles::CODECS;
 use crate::script::{Collective, Registered, Step};
-use crate::table::{GATHER_WAYS, Ladder, Table, WAYS, ZERO_COPY_WAYS};
+use crate::table::{GATHER_WAYS, Table, Thresholds, WAYS, ZERO_COPY_WAYS};
 
 /// Runs `test` on `cases` values, and shrinks one that makes it panic.
 ///
@@ -103,8 +103,9 @@ pub fn tables(max_len: usize) -> impl Strategy<Value = Table> {
     let ladder = move |ways: Vec<&'static str>| {
         let sizes = prop_oneof![1..200usize, 1..4 * max_len];
         let rungs = proptest::collection::btree_map(sizes, select(ways.clone()), 0..4);
-        (select(ways), rungs)
-            .prop_map(|(first, rungs)| [(0, first)].into_iter().chain(rungs).collect::<Ladder>())
+        (select(ways), rungs).prop_map(|(first, rungs)| {
+            [(0, first)].into_iter().chain(rungs).collect::<Thresholds>()
+        })
     };
     let registered = [&ZERO_COPY_WAYS[..], &["workspace"]].concat();
     [WAYS.to_vec(), WAYS.to_vec(), registered, GATHER_WAYS.to_vec()].map(ladder).prop_map(

@@ -68,8 +68,8 @@ impl RankScript {
         self.parts.iter().enumerate().map(check).collect()
     }
 
-    /// Waits, checks the guards and the inputs, and says whether no output was ever written. No step
-    /// may be in place.
+    /// Waits, checks the guards and the inputs, and says whether no output was ever written. No
+    /// step may be in place.
     pub fn is_untouched(&self) -> bool {
         self.parts.iter().filter(|(_, part)| !part.is_untouched()).count() == 0
     }
@@ -159,8 +159,9 @@ impl<T: Float> Buffers<T> {
                     (column().sum::<f64>() / divisor, column().map(f64::abs).sum::<f64>() / divisor)
                 }
             };
-            // In any order a term passes `count - 1` operations and two divisions at most. Each rounds
-            // by `u` of the magnitude or by a subnormal, and one more covers the higher orders.
+            // In any order a term passes `count - 1` operations and two divisions at most. Each
+            // rounds by `u` of the magnitude or by a subnormal, and one more covers the higher
+            // orders.
             let bound = (count + 2.0) * (T::ROUNDOFF * magnitude + wide(T::with_bits(1)));
             assert!(
                 (wide(got) - exact).abs() <= bound,

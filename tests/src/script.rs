@@ -12,7 +12,7 @@ use crate::norm_call::{Norm, NormCall};
 use crate::reduce_scatter_call::ReduceScatterCall;
 use crate::{copy_call, with_type};
 
-/// Both algorithms of the mailbox.
+/// Both algorithms of the Lamport buffers.
 pub const ALGORITHMS: [Algorithm; 2] = [Algorithm::OneShot, Algorithm::TwoShot];
 
 /// Which collective a step calls. Each has a type that makes and checks the call.

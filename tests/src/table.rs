@@ -11,23 +11,23 @@ pub const ZERO_COPY_WAYS: [&str; 4] =
 pub const GATHER_WAYS: [&str; 2] = ["mailbox", "channels"];
 
 /// Each way, with the size in bytes from which it is taken.
-pub type Ladder = Vec<(usize, &'static str)>;
+pub type Thresholds = Vec<(usize, &'static str)>;
 
 /// One set of rules for every group.
 #[derive(Clone, Debug)]
 pub struct Table {
     /// For the plain all-reduce.
-    pub all_reduce: Ladder,
+    pub all_reduce: Thresholds,
     /// For the one with a norm.
-    pub norm: Ladder,
+    pub norm: Thresholds,
     /// For registered buffers.
-    pub registered: Ladder,
+    pub registered: Thresholds,
     /// For the all-gather.
-    pub all_gather: Ladder,
+    pub all_gather: Thresholds,
 }
 
 impl Default for Table {
-    /// Everything goes through the mailbox, in one shot.
+    /// Everything goes through the Lamport buffers, in one shot.
     fn default() -> Self {
         Self {
             all_reduce: vec![(0, "one-shot")],

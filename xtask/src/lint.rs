@@ -10,9 +10,12 @@ const DENY: [&str; 3] = ["--", "-D", "warnings"];
 
 pub fn all() -> Result<()> {
     run(cargo().args(["fmt", "--all", "--check"]))?;
+    crate::layers::check()?;
 
     let driver = Driver::any()?;
-    for features in ["", "rankfold/cli", "rankfold/cuda", "rankfold/cli,rankfold-tests/cuda"] {
+    for features in
+        ["", "rankfold/cli", "rankfold/cuda", "rankfold/cli,rankfold-tests/cuda,xtask/bindgen"]
+    {
         let clippy = ["clippy", "--workspace", "--all-targets", "--features", features];
         run(driver.link(&mut cargo()).args(clippy).args(DENY))?;
     }

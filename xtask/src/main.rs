@@ -2,6 +2,7 @@
 
 mod bundle;
 mod driver;
+mod layers;
 mod lint;
 mod package;
 mod process;
@@ -27,6 +28,8 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
+    /// Generate the declarations of the CUDA driver from `cuda.h`
+    Bindings,
     /// All-reduce real activations, on the GPU if there is one, and check the result
     Demo,
     /// Run the test suite on the emulator, and on the GPU if there is one
@@ -46,7 +49,7 @@ enum Task {
         /// The folder to fill
         dir: PathBuf,
     },
-    /// Run rustfmt, clippy and rustdoc on all code, with warnings denied
+    /// Run rustfmt, clippy and rustdoc on all code, with warnings denied, and check the imports
     Lint,
     /// Package the working tree, uncommitted changes included, and use it as a new user would
     Package,
@@ -65,6 +68,10 @@ fn main() -> ExitCode {
 fn perform(task: Task) -> Result<()> {
     match task {
         Task::BuildPtx { check } => ptx::build(check),
+        Task::Bindings => run(cargo()
+            .args(["run", "--package", "xtask", "--features", "bindgen", "--bin", "bindings", "--"])
+            .args([tools::cuda_header()?, root().join("host/src/backend/cuda/bindings.rs")])
+            .env("LIBCLANG_PATH", tools::libclang()?)),
         Task::Demo => run(cargo_run("cuda")?
             .args(["--example", "demo", "--"])
             .arg(root().join("tests/data/tensor_parallel.safetensors"))),

@@ -3,6 +3,7 @@
 use std::env;
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail};
 
@@ -38,22 +39,40 @@ pub fn driver_stub() -> Result<PathBuf> {
         .context("linking for a GPU needs the NVIDIA driver or the CUDA toolkit's stub of it")
 }
 
-/// Returns the path of `file` in a conda-forge package, which is kept in the user's cache.
+/// The header that the driver's declarations are generated from.
+pub fn cuda_header() -> Result<PathBuf> {
+    fetch("cuda-cudart-dev_linux-64", "13.0", "targets/x86_64-linux/include/cuda.h")
+}
+
+/// The library by which bindgen reads that.
+pub fn libclang() -> Result<PathBuf> {
+    install("libclang", "18", "lib/libclang.so", &[])
+}
+
 fn fetch(package: &str, version: &str, file: &str) -> Result<PathBuf> {
+    install(package, version, file, &["--no-deps"])
+}
+
+/// Returns the path of `file` in a conda-forge package, which is kept in the user's cache.
+fn install(package: &str, version: &str, file: &str, options: &[&str]) -> Result<PathBuf> {
     let cache = env::var_os("XDG_CACHE_HOME")
         .map(PathBuf::from)
         .or_else(|| Some(env::home_dir()?.join(".cache")))
         .context("there is no home folder to keep tools in")?;
     let prefix = cache.join("rankfold").join(format!("{package}-{version}"));
     let path = prefix.join(file);
+    // The targets are built on threads of their own, and ask for the same tools.
+    static INSTALLING: Mutex<()> = Mutex::new(());
+    let _alone = INSTALLING.lock();
     if !path.exists() {
         let Some(micromamba) = on_path("micromamba") else {
             bail!("micromamba is not installed, so {package} cannot be fetched from conda-forge");
         };
         eprintln!("fetching {package} {version} from conda-forge into {}", prefix.display());
         run(Command::new(micromamba)
-            .args(["create", "--quiet", "--yes", "--no-deps", "-c", "conda-forge", "--prefix"])
+            .args(["create", "--quiet", "--yes", "-c", "conda-forge", "--prefix"])
             .arg(&prefix)
+            .args(options)
             .arg(format!("{package}={version}")))?;
     }
     Ok(path)

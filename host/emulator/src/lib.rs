@@ -7,9 +7,9 @@
 //! every choice from one seed.
 
 mod config;
-mod counter;
 mod fault;
 mod machine;
+mod mbarrier;
 mod memory;
 mod outside;
 mod polls;

@@ -190,8 +190,8 @@ impl Inner {
         self.scheduler.state.borrow().memory.imports > 0 && self.scheduler.next_deadline().is_some()
     }
 
-    /// Nothing announces another process's stores, so every polling thread looks again. The time that
-    /// this takes counts too, unless the last look is long ago.
+    /// Nothing announces another process's stores, so every polling thread looks again. The time
+    /// that this takes counts too, unless the last look is long ago.
     fn look_outside(&mut self) {
         let passed = std::mem::replace(&mut self.looked_outside, Instant::now()).elapsed();
         self.scheduler.advance_clock(passed.min(50 * OUTSIDE_NAP).as_nanos() as u64);
@@ -219,7 +219,7 @@ impl Inner {
 
         // A long wait for a deadline is a peer's absence. It is the kernel's own fault if there is
         // no deadline, or if blocks find no room meanwhile.
-        let is_suspect = deadline_ns == u64::MAX || self.scheduler.is_crowded();
+        let is_suspect = deadline_ns == u64::MAX || self.scheduler.has_unscheduled_blocks();
         if is_suspect && stalled >= patience {
             self.scheduler.report_deadlock();
             return None;

@@ -6,13 +6,13 @@ use corosensei::Yielder;
 use rankfold_kernels::emulated::{Position, Processor, Site, Strength};
 use rankfold_kernels::{Pack, warp};
 
-use crate::counter::Counter;
 use crate::fault::{FaultKind, Violation};
+use crate::mbarrier::Mbarrier;
 use crate::memory::{self, POISON, Sharing};
 use crate::polls::{Bytes, Polls};
 use crate::queue::QueueId;
 use crate::state::State;
-use crate::threads::{BlockId, Meeting, ThreadId, ThreadRecord, Wait};
+use crate::threads::{BlockId, Rendezvous, ThreadId, ThreadRecord, Wait};
 use crate::transit::{Origin, Pace, Parcel, split};
 
 /// How long a thread sleeps that spins on the clock without saying until when.
@@ -120,27 +120,27 @@ impl Processor for Core<'_> {
         self.write_shared(self.block, offset, &word.to_le_bytes(), site);
     }
 
-    fn open_counter(&self, counter: u32, site: Site) {
+    fn mbarrier_init(&self, mbarrier: u32, site: Site) {
         self.maybe_yield();
-        self.write_shared(self.block, counter, &Counter::default().to_bytes(), site);
+        self.write_shared(self.block, mbarrier, &Mbarrier::default().to_bytes(), site);
     }
 
-    fn count(&self, block: u32, counter: u32, bytes: i32, site: Site) {
+    fn count(&self, block: u32, mbarrier: u32, bytes: i32, site: Site) {
         self.maybe_fall_behind();
         let block = self.or_stop(self.block_of_cluster(block), site);
-        let old = self.read_counter(block, counter, site);
+        let old = self.read_mbarrier(block, mbarrier, site);
         let new = self.or_stop(old.count(bytes), site);
         let store = |place: &mut [u8]| place.copy_from_slice(&new.to_bytes());
-        self.in_shared(block, counter, Counter::BYTES, site, store);
+        self.in_shared(block, mbarrier, Mbarrier::BYTES, site, store);
         if new.is_odd != old.is_odd {
-            self.state().wake_watchers(split(shared_address(block, counter)).0);
+            self.state().wake_watchers(split(shared_address(block, mbarrier)).0);
         }
     }
 
-    fn wait_for_posts(&self, counter: u32, is_odd: bool, site: Site) {
+    fn mbarrier_wait(&self, mbarrier: u32, is_odd: bool, site: Site) {
         self.maybe_yield();
-        while self.read_counter(self.block, counter, site).is_odd == is_odd {
-            let line = split(shared_address(self.block, counter)).0;
+        while self.read_mbarrier(self.block, mbarrier, site).is_odd == is_odd {
+            let line = split(shared_address(self.block, mbarrier)).0;
             self.state().watchers.entry(line).or_default().push(self.id);
             self.wait(Wait::Poll { until_ns: u64::MAX }, site);
         }
@@ -209,9 +209,9 @@ impl Processor for Core<'_> {
         state.threads[self.id].wait = Some((Wait::Shuffle, site));
         state.threads[self.id].shuffle = source;
         let key = (self.position.index / warp::SIZE, lanes);
-        let meeting = state.blocks[self.block].shuffles.entry(key).or_default();
+        let rendezvous = state.blocks[self.block].shuffles.entry(key).or_default();
         let all = if lanes >> (self.position.index % warp::SIZE) & 1 == 1 {
-            self.join(meeting, lanes.count_ones(), value, site)
+            self.join(rendezvous, lanes.count_ones(), value, site)
         } else {
             Err(Violation(FaultKind::Divergence, format!("its lane is not in mask {lanes:#x}")))
         };
@@ -342,7 +342,7 @@ impl Core<'_> {
             return;
         } else {
             let origin = Origin { queue: self.queue, is_atomic: is_atomic(strength) };
-            let is_new = state.transit.post(self.block, origin, address, bytes, pace);
+            let is_new = state.transit.send(self.block, origin, address, bytes, pace);
             let block = &mut state.blocks[self.block];
             block.unfenced.add(self.warp(), split(address).0);
             block.lines_in_transit += u32::from(is_new);
@@ -369,10 +369,10 @@ impl Core<'_> {
         self.polls.borrow_mut().wrote();
     }
 
-    fn read_counter(&self, block: BlockId, offset: u32, site: Site) -> Counter {
-        let mut bytes = [0; Counter::BYTES];
+    fn read_mbarrier(&self, block: BlockId, offset: u32, site: Site) -> Mbarrier {
+        let mut bytes = [0; Mbarrier::BYTES];
         self.in_shared(block, offset, bytes.len(), site, |place| bytes.copy_from_slice(place));
-        self.or_stop(Counter::from_bytes(bytes), site)
+        self.or_stop(Mbarrier::from_bytes(bytes), site)
     }
 
     fn in_shared(
@@ -389,21 +389,21 @@ impl Core<'_> {
         self.or_stop(done, site);
     }
 
-    /// Returns everyone at the meeting if this thread completes it, and nobody otherwise.
+    /// Returns everyone at the rendezvous if this thread completes it, and nobody otherwise.
     fn join(
         &self,
-        meeting: &mut Meeting,
+        rendezvous: &mut Rendezvous,
         expected: u32,
         value: u32,
         site: Site,
     ) -> Result<Vec<(ThreadId, u32)>, Violation> {
-        let others = *meeting.site.get_or_insert(site);
+        let others = *rendezvous.site.get_or_insert(site);
         if others != site {
             return Err(Violation(FaultKind::Divergence, format!("others wait at {others}")));
         }
-        meeting.arrived.push((self.id, value));
-        let is_complete = meeting.arrived.len() == expected as usize;
-        Ok(if is_complete { std::mem::take(meeting).arrived } else { Vec::new() })
+        rendezvous.arrived.push((self.id, value));
+        let is_complete = rendezvous.arrived.len() == expected as usize;
+        Ok(if is_complete { std::mem::take(rendezvous).arrived } else { Vec::new() })
     }
 
     /// Suspends at a barrier, after letting go all who are at it if it is complete.

@@ -24,7 +24,7 @@ pub(crate) struct Scheduler {
     /// By thread.
     coroutines: Vec<Option<Coroutine<(), (), ()>>>,
     /// The threads that each GPU still has room for.
-    room: Vec<u32>,
+    free_threads: Vec<u32>,
     /// Out of 256 steps, how many deliver a store though a thread could run.
     eagerness: u8,
 }
@@ -36,10 +36,15 @@ unsafe impl Send for Scheduler {}
 
 impl Scheduler {
     pub fn new(config: Config) -> Self {
-        let room = vec![config.resident_threads; config.gpus];
+        let free_threads = vec![config.resident_threads; config.gpus];
         let mut state = State::new(config);
         let eagerness = [0, 32, 128, 224][state.rng.usize(..4)];
-        Self { state: Rc::new(RefCell::new(state)), coroutines: Vec::new(), room, eagerness }
+        Self {
+            state: Rc::new(RefCell::new(state)),
+            coroutines: Vec::new(),
+            free_threads,
+            eagerness,
+        }
     }
 
     /// Makes one thing happen. Returns false if nothing can.
@@ -89,7 +94,7 @@ impl Scheduler {
     }
 
     /// Whether a launch has blocks that found no room.
-    pub fn is_crowded(&self) -> bool {
+    pub fn has_unscheduled_blocks(&self) -> bool {
         self.state.borrow().queues.iter().any(|queue| queue.starting().is_some())
     }
 
@@ -136,7 +141,8 @@ impl Scheduler {
         let chosen = (first..count).chain(0..first).find(|&number| {
             let queue = &state.queues[number];
             let fits = |launch: &Launch| {
-                launch.cluster * launch.block.next_multiple_of(warp::SIZE) <= self.room[queue.gpu]
+                launch.cluster * launch.block.next_multiple_of(warp::SIZE)
+                    <= self.free_threads[queue.gpu]
             };
             queue.starting().is_some_and(|running| fits(&running.launch))
                 && starved == (state.config.schedule == Schedule::Starve(number))
@@ -168,7 +174,7 @@ impl Scheduler {
             _ => running.started_blocks,
         };
         running.started_blocks += 1;
-        self.room[gpu] -= launch.block.next_multiple_of(warp::SIZE);
+        self.free_threads[gpu] -= launch.block.next_multiple_of(warp::SIZE);
         let block = state.blocks.insert(Block {
             queue,
             launch: running.number,
@@ -241,7 +247,7 @@ impl Scheduler {
         if block.live_threads == 0 {
             let queue = &mut state.queues[block.queue];
             let threads = queue.launch(block.launch).launch.block;
-            self.room[queue.gpu] += threads.next_multiple_of(warp::SIZE);
+            self.free_threads[queue.gpu] += threads.next_multiple_of(warp::SIZE);
             let members = &mut state.clusters[block.cluster].blocks;
             let place = block.index as usize % members.len();
             members[place] = None;

@@ -27,7 +27,8 @@ impl Stale {
     /// Notes an arrival. `old` is the parcel, holding the bytes that it replaced.
     pub fn record(&mut self, old: Parcel) {
         self.now += 1;
-        // Keeping the mailbox's atomic stores too would make the emulator up to half again as slow.
+        // Keeping the Lamport buffers' atomic stores too would make the emulator up to half again
+        // as slow.
         if !old.origin.is_atomic {
             self.replaced.insert(old.line, (self.now, old));
         } else if !self.replaced.is_empty() {

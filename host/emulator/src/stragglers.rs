@@ -1,8 +1,8 @@
 //! Stores to host memory that are still on their way after their launch has ended.
 //!
 //! Only those of a rank to its own workspace stay behind, and only where they
-//! [linger](State::lingers). They arrive when the queue fences, touches their line again or runs out
-//! of launches, or when nothing else can happen. So only another queue can tell.
+//! [linger](State::lingers). They arrive when the queue fences, touches their line again or runs
+//! out of launches, or when nothing else can happen. So only another queue can tell.
 
 use crate::queue::QueueId;
 use crate::state::State;

@@ -38,7 +38,7 @@ pub(crate) struct ThreadRecord {
 
 /// The threads that have come to a barrier or a shuffle.
 #[derive(Default)]
-pub(crate) struct Meeting {
+pub(crate) struct Rendezvous {
     pub site: Option<Site>,
     /// Each with the value it brought.
     pub arrived: Vec<(ThreadId, u32)>,
@@ -53,9 +53,9 @@ pub(crate) struct Block {
     pub live_threads: u32,
     pub admitted_next: bool,
     pub shared: Vec<u8>,
-    pub barrier: Meeting,
+    pub barrier: Rendezvous,
     /// By warp and lane mask.
-    pub shuffles: FxHashMap<(u32, u32), Meeting>,
+    pub shuffles: FxHashMap<(u32, u32), Rendezvous>,
     pub unfenced: Unfenced,
     pub lines_in_transit: u32,
 }
@@ -65,7 +65,7 @@ pub(crate) struct Block {
 pub(crate) struct Cluster {
     /// Each is absent once it has ended.
     pub blocks: Vec<Option<BlockId>>,
-    pub barrier: Meeting,
+    pub barrier: Rendezvous,
     /// Whether a barrier has shown that all have started.
     pub has_met: bool,
 }

@@ -1,8 +1,8 @@
 //! Stores that have been issued and have not arrived.
 //!
 //! A block sees its own stores at once. Everyone else sees them word by word and in any order,
-//! until a fence covers them or the launch ends, which only [some](crate::stragglers) outlast. A word
-//! is 4 bytes, or 8 if it was stored as one.
+//! until a fence covers them or the launch ends, which only [some](crate::stragglers) outlast. A
+//! word is 4 bytes, or 8 if it was stored as one.
 
 use indexmap::IndexMap;
 use rustc_hash::FxBuildHasher;
@@ -74,7 +74,7 @@ impl Transit {
     }
 
     /// Returns whether the block had nothing on its way to this line before.
-    pub fn post(
+    pub fn send(
         &mut self,
         block: BlockId,
         origin: Origin,
@@ -124,7 +124,7 @@ impl Transit {
     }
 }
 
-/// The lines that a block has posted to and no fence has covered. Some may have arrived.
+/// The lines that a block has stored to and no fence has covered. Some may have arrived.
 ///
 /// A fence covers the stores of its own warp, and those that came before a barrier.
 #[derive(Default)]

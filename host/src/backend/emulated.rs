@@ -8,26 +8,22 @@ use rankfold_emulator::{Command, Launch, Machine, QueueId};
 use rankfold_kernels::EntryInfo;
 
 use super::memory_file::{self, MappedFile};
-use super::{Call, Gpu, HostMemory, HostWord, Imported, Info, Recording, Sharing, Stream, Symbol};
-use crate::queue::Kept;
-use crate::retired::Retired;
+use super::{
+    Gpu, HostMemory, HostWord, Imported, Info, KeepAlive, KernelCall, Recording, Sharing, Stream,
+    Symbol,
+};
 use crate::{Error, Link, Ptx, Result, Shape, lock};
 
 pub(crate) struct EmulatedGpu {
     pub machine: Arc<Machine>,
     pub info: Info,
     pub warps_each: u32,
-    pub retired: Retired,
     pub has_peer_access: bool,
 }
 
 impl Gpu for EmulatedGpu {
     fn info(&self) -> &Info {
         &self.info
-    }
-
-    fn retired(&self) -> &Retired {
-        &self.retired
     }
 
     fn create_stream(self: Arc<Self>) -> Result<Box<dyn Stream>> {
@@ -52,7 +48,7 @@ impl Gpu for EmulatedGpu {
         Ok(())
     }
 
-    fn share_among_ranks(self: Arc<Self>) -> Kept {
+    fn share_among_ranks(self: Arc<Self>) -> KeepAlive {
         Arc::new(())
     }
 
@@ -147,7 +143,7 @@ impl Stream for EmulatedStream {
         Ok(self.queue.machine.access(address, bytes.len(), |from| bytes.copy_from_slice(from))?)
     }
 
-    unsafe fn launch(&self, call: &dyn Call, shape: Shape) -> Result<()> {
+    unsafe fn launch(&self, call: &dyn KernelCall, shape: Shape) -> Result<()> {
         let Shape { grid, block, cluster, shared_bytes, dependent } = shape;
         // SAFETY: our caller has the same duties.
         let (name, body) = (call.name(), unsafe { call.for_emulator() });
@@ -178,6 +174,10 @@ impl Stream for EmulatedStream {
 
     fn is_idle(&self) -> bool {
         self.queue.machine.is_idle(self.queue.id)
+    }
+
+    fn is_per_thread(&self) -> bool {
+        false
     }
 
     fn is_capturing(&self) -> bool {

@@ -55,7 +55,8 @@ impl AsRef<[AtomicU64]> for MappedFile {
 
 impl Drop for MappedFile {
     fn drop(&mut self) {
-        // SAFETY: this is the whole of our mapping, and nothing borrows it. A failure only leaks it.
+        // SAFETY: this is the whole of our mapping, and nothing borrows it. A failure only leaks
+        // it.
         let _ = unsafe { mm::munmap(self.start(), self.bytes) };
     }
 }

@@ -1,9 +1,13 @@
-//! What the typed API needs from CUDA or from the emulator.
+//! What the runtime needs from CUDA or from the emulator.
 
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
 pub(crate) mod emulated;
+mod link;
 mod memory_file;
+pub(crate) mod network;
+pub(crate) mod ptx;
+mod shape;
 
 use std::any::Any;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -12,9 +16,14 @@ use std::sync::Arc;
 pub(crate) use rankfold_emulator::Sharing;
 use rankfold_kernels::{EntryInfo, Thread};
 
-use crate::queue::Kept;
-use crate::retired::Retired;
-use crate::{Link, Ptx, Result, Shape};
+pub use link::Link;
+pub use ptx::Ptx;
+pub use shape::Shape;
+
+use crate::Result;
+
+/// Something that enqueued work uses, held only so that it is not dropped.
+pub(crate) type KeepAlive = Arc<dyn Any + Send + Sync>;
 
 /// The fixed facts about a GPU.
 pub(crate) struct Info {
@@ -48,7 +57,7 @@ pub(crate) struct Symbol(
 );
 
 /// A kernel with its arguments, in both of the forms that the back ends need.
-pub(crate) trait Call {
+pub(crate) trait KernelCall {
     fn name(&self) -> &'static str;
     #[cfg(feature = "cuda")]
     fn for_driver(&self) -> (Symbol, *const std::ffi::c_void);
@@ -59,7 +68,6 @@ pub(crate) trait Call {
 
 pub(crate) trait Gpu: Any + Send + Sync {
     fn info(&self) -> &Info;
-    fn retired(&self) -> &Retired;
     fn create_stream(self: Arc<Self>) -> Result<Box<dyn Stream>>;
     fn load(&self, ptx: Ptx, entry: &EntryInfo) -> Result<Symbol>;
     /// The kernel's warps that one multiprocessor has registers for.
@@ -68,7 +76,7 @@ pub(crate) trait Gpu: Any + Send + Sync {
     fn share_multiprocessors(&self, symbol: Symbol) -> Result<()>;
     /// Until the result is dropped, keeps any kernel from leaving a multiprocessor in a state where
     /// one rank's waiting blocks would lock out another's.
-    fn share_among_ranks(self: Arc<Self>) -> Kept;
+    fn share_among_ranks(self: Arc<Self>) -> KeepAlive;
     /// Whether this GPU could use the memory of another GPU of its machine.
     fn can_reach(&self, peer: &dyn Gpu) -> Result<bool>;
     /// Lets it do so from now on. That can fail all the same: without NVSwitch, a GPU has at most
@@ -90,8 +98,8 @@ pub(crate) trait Stream: Any + Send + Sync {
     fn host_word(&self) -> Result<Box<dyn HostWord>>;
     /// Host memory that the kernels of every GPU can reach, aligned to 256 bytes.
     fn host_memory(&self, bytes: usize) -> Result<Box<dyn HostMemory>>;
-    /// Makes memory for a link that any process can import. It lives while a descriptor or an import
-    /// does.
+    /// Makes memory for a link that any process can import. It lives while a descriptor or an
+    /// import does.
     fn export(&self, link: Link, bytes: usize) -> Result<OwnedFd>;
     /// Lets this stream's kernels use what a rank exported with the same link and size.
     fn import(&self, link: Link, file: BorrowedFd<'_>, bytes: usize) -> Result<Box<dyn Imported>>;
@@ -114,16 +122,18 @@ pub(crate) trait Stream: Any + Send + Sync {
 
     /// # Safety
     /// The call was loaded on this stream's GPU, and meets its kernel's conditions until it ends.
-    unsafe fn launch(&self, call: &dyn Call, shape: Shape) -> Result<()>;
-    /// Holds back later work until that enqueued on `leader` so far has ended. `leader` is on the same
-    /// GPU. If it is being captured, this stream is part of that capture from here to its end, before
-    /// which `leader` must follow this one. Otherwise this one must not be being captured.
+    unsafe fn launch(&self, call: &dyn KernelCall, shape: Shape) -> Result<()>;
+    /// Holds back later work until that enqueued on `leader` so far has ended. `leader` is on the
+    /// same GPU. If it is being captured, this stream is part of that capture from here to its end,
+    /// before which `leader` must follow this one. Otherwise this one must not be being captured.
     fn follow(&self, leader: &dyn Stream) -> Result<()>;
     /// Must not be called during a capture.
     fn synchronize(&self) -> Result<()>;
     /// Never waits, and is false when unsure. Must not be called during a capture.
     fn is_idle(&self) -> bool;
 
+    /// Whether it is another stream on each thread, which no other thread can capture.
+    fn is_per_thread(&self) -> bool;
     fn is_capturing(&self) -> bool;
     fn begin_capture(&self) -> Result<()>;
     fn end_capture(&self) -> Result<Box<dyn Recording>>;

@@ -3,10 +3,10 @@
 use std::fmt;
 use std::sync::{Arc, Weak};
 
-use rankfold_kernels::comm::wait::ABORTED;
+use rankfold_kernels::protocol::wait::ABORTED;
 
-use super::status::Status;
 use crate::Communicator;
+use crate::runtime::Status;
 
 /// Aborts one rank, from any thread. It keeps nothing alive.
 #[derive(Clone)]
@@ -15,14 +15,15 @@ pub struct AbortHandle(Weak<Status>);
 impl Communicator {
     /// A handle for another thread, such as a watchdog that learns of a peer's death.
     pub fn abort_handle(&self) -> AbortHandle {
-        AbortHandle(Arc::downgrade(&self.member.workspace().status))
+        AbortHandle(Arc::downgrade(self.status()))
     }
 }
 
 impl AbortHandle {
     /// Makes the rank give up now, as it would after its timeout. Its pending collectives end
     /// within milliseconds, and its queue's waits and its later calls give
-    /// [`Error::Aborted`](crate::Error::Aborted) until it is [reset](Communicator::reset) or dropped.
+    /// [`Error::Aborted`](crate::Error::Aborted) until it is [reset](Communicator::reset) or
+    /// dropped.
     ///
     /// It does not tell the peers, and does nothing once the communicator's work is over.
     ///

@@ -1,35 +1,28 @@
-//! The communicator: one rank's handle to a group.
+//! The communicator: one rank's handle to a group, from its set-up to each call.
 
 mod abort;
 mod builder;
-mod group;
-mod joining;
-pub(crate) mod layout;
-mod link;
-mod mapping;
-mod registry;
-pub(crate) mod status;
-pub(crate) mod through;
-mod workspace;
+mod connect;
+mod create;
+mod inter_node;
+mod probe;
+mod submit;
 
 use std::fmt;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
-
-use rankfold_kernels::Global;
-use rankfold_kernels::comm::channel::MAX_CHANNELS;
-use rankfold_kernels::comm::team::Team;
+use std::time::Duration;
 
 pub use abort::AbortHandle;
 pub use builder::CommunicatorBuilder;
-use group::Member;
-use layout::Layout;
-pub use link::Link;
-pub use mapping::Mapping;
+use bytemuck::Pod;
 
-use crate::machines::Machines;
-use crate::ops::kernels::Kernels;
-use crate::queue::Kept;
-use crate::{Device, Error, Queue, Result};
+use crate::collective::Rank;
+use crate::log::log;
+use crate::plan::shared_gpu;
+use crate::runtime::Status;
+use crate::transport::Member;
+use crate::{Buffer, Device, Error, Link, Queue, Result};
 
 /// One rank of a group, of 1 to 64 on each machine. It can be moved to a thread of its own.
 ///
@@ -42,21 +35,21 @@ use crate::{Device, Error, Queue, Result};
 /// [checking](CommunicatorBuilder::checking) they get an error.
 ///
 /// Two groups with one rank on each GPU can have calls in flight at once. More groups, or groups
-/// whose ranks share a GPU, can crowd each other out with large messages.
+/// whose ranks share a GPU, can keep each other from becoming resident with large messages.
 ///
 /// A rank that waits longer than the [timeout](CommunicatorBuilder::timeout) for another gives up.
 /// Its queue's next wait, and each of its later calls, then gives [`Error::Timeout`] until the
 /// group is [reset](Self::reset).
 ///
-/// Dropping can wait only in a group that was [joined](CommunicatorBuilder::join). The group's memory
-/// is freed once every rank is dropped and each rank's queue has been seen idle, at that drop or at a
-/// later wait or allocation on its device.
+/// Dropping can wait only in a group that was [joined](CommunicatorBuilder::join). The group's
+/// memory is freed once every rank is dropped and each rank's queue has been seen idle, at that
+/// drop or at a later wait or allocation on its device.
 ///
 /// A group on [several machines](CommunicatorBuilder::join_through) has stricter rules.
 pub struct Communicator {
-    member: Arc<Member>,
-    pub(crate) team: Team,
-    pub(crate) kernels: Kernels,
+    pub(crate) rank: Rank,
+    /// Whether the caller's own graphs can outlive it, and none has captured a call yet.
+    watches_foreign_captures: AtomicBool,
 }
 
 /// Tells one communicator from all others, without keeping it alive.
@@ -64,7 +57,7 @@ pub(crate) struct Identity(Weak<Member>);
 
 impl Identity {
     pub fn is(&self, comm: &Communicator) -> bool {
-        self.0.as_ptr() == Arc::as_ptr(&comm.member)
+        self.0.as_ptr() == Arc::as_ptr(&comm.rank.member)
     }
 
     /// How often it has been reset, if it is still there.
@@ -86,22 +79,51 @@ impl Communicator {
 
     /// This rank's number, from 0.
     pub fn rank(&self) -> usize {
-        self.machines().map_or(self.team.rank as usize, |machines| machines.rank())
+        self.rank.number()
     }
 
     /// The number of ranks.
     pub fn world_size(&self) -> usize {
-        self.machines().map_or(self.team.world as usize, |machines| machines.world())
+        self.rank.world_size()
     }
 
     /// The link that set-up chose, or [was told to take](CommunicatorBuilder::link).
     pub fn link(&self) -> Link {
-        self.kernels.settings.link
+        self.rank.topology.link
     }
 
     /// The queue that this rank's calls run on, and that their buffers must belong to.
     pub fn queue(&self) -> &Queue {
-        self.member.workspace().queue()
+        self.rank.queue()
+    }
+
+    /// Makes a buffer of `len` zeros that all peers have mapped. An all-reduce can then read its
+    /// input, and write its output, without going through the workspace: see
+    /// [`Algorithm::Pull`](crate::Algorithm::Pull).
+    ///
+    /// In one call, the ranks must agree on which buffers are registered, on whether they work in
+    /// place, and on whether their views start and end on 16 bytes. Where peers cannot map a
+    /// buffer, which is over host memory and over a [`Mapping`](crate::Mapping), this gives an
+    /// ordinary one.
+    ///
+    /// The memory of a dropped buffer is freed when this is next called with an idle queue, or with
+    /// the group. After a timeout, late peers may write to the buffer until the group is reset.
+    ///
+    /// ```
+    /// use rankfold::{Algorithm, Communicator, Device, Op};
+    ///
+    /// let device = Device::auto()?;
+    /// let mut ranks = Communicator::for_devices(&[device.clone(), device])?;
+    /// let (mut a, mut b) = (ranks[0].registered_zeros(1)?, ranks[1].registered_zeros(1)?);
+    /// a.write(&[1.0f32])?;
+    /// b.write(&[2.0f32])?;
+    /// ranks[0].all_reduce_in_place(&mut a, Op::Sum.using(Algorithm::Pull))?;
+    /// ranks[1].all_reduce_in_place(&mut b, Op::Sum.using(Algorithm::Pull))?;
+    /// assert_eq!((a.to_vec()?, b.to_vec()?), (vec![3.0], vec![3.0]));
+    /// # Ok::<(), rankfold::Error>(())
+    /// ```
+    pub fn registered_zeros<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        self.rank.member.workspace().registered_zeros(len)
     }
 
     /// Makes the group usable again after a timeout. Every rank calls this, each on its own thread.
@@ -111,70 +133,47 @@ impl Communicator {
     ///
     /// It waits for this rank's queue and then for the other ranks. Those may need a timeout to
     /// notice the failure, so it gives up on them only after two timeouts and a second. A rank
-    /// over a [`Mapping`] waits in the caller's barrier instead. If a rank's process has died, this
-    /// fails: drop the communicator and join again.
+    /// over a [`Mapping`](crate::Mapping) waits in the caller's barrier instead. If a rank's
+    /// process has died, this fails: drop the communicator and join again.
     pub fn reset(&mut self) -> Result<()> {
-        if self.machines().is_some() {
-            return Err(Error::invalid(
-                "self",
-                "on several machines",
-                "on one to be reset: drop it and join again",
-            ));
-        }
-        self.member.reset()
+        self.reset_with(&[self.rank.member.index])
     }
 
     /// [`reset`](Self::reset) for one thread that holds every rank of a group that was made in one
     /// call.
     pub fn reset_all(ranks: &mut [Self]) -> Result<()> {
         let first = ranks.first().ok_or(Error::WorldSize { world_size: 0 })?;
-        let ours = ranks
-            .iter()
-            .filter(|rank| Arc::ptr_eq(&rank.member.group, &first.member.group))
-            .count();
-        if first.machines().is_some() {
-            return ranks[0].reset();
-        }
-        if ours != first.world_size() || ours != ranks.len() {
+        let is_ours = |comm: &&Self| Arc::ptr_eq(&comm.rank.member.group, &first.rank.member.group);
+        let (ours, world) = (ranks.iter().filter(is_ours).count(), first.world_size());
+        if (ours, ranks.len()) != (world, world) && first.rank.inter_node().is_none() {
             let actual = format!("{ours} ranks of a group and {} others", ranks.len() - ours);
-            let expected = format!("all {} ranks of one group", first.world_size());
-            return Err(Error::invalid("ranks", actual, expected));
+            return Err(Error::invalid("ranks", actual, format!("all {world} ranks of one group")));
         }
-        first.member.group.reset_alone()
+        first.reset_with(&Vec::from_iter(0..ours))
     }
 
-    /// `rank` counts among the ranks of this machine.
-    fn of(member: Arc<Member>, rank: usize, kernels: Kernels) -> Self {
-        if kernels.settings.sharing > 1 {
-            member.workspace().share_gpu();
+    /// Resets the workspaces with these indices in this rank's group.
+    fn reset_with(&self, indices: &[usize]) -> Result<()> {
+        if self.rank.inter_node().is_some() {
+            let expected = "on one to be reset: drop it and join again";
+            return Err(Error::invalid("self", "on several machines", expected));
         }
-        Self { team: member.team(rank), member, kernels }
+        let (rank, group) = (self.rank(), &self.rank.member.group);
+        let reset = group.reset(indices, 2 * group.timeout + Duration::from_secs(1));
+        match &reset {
+            Ok(()) => log!(info, rank, "reset the group"),
+            Err(error) => log!(error, rank, "a reset failed: {error}"),
+        }
+        reset
     }
 
-    /// If the group has other machines. The team is then this machine's part of it.
     #[inline]
-    pub(crate) fn machines(&self) -> Option<&Machines> {
-        self.member.machines.get()
-    }
-
-    #[cfg(feature = "nccl")]
-    pub(crate) fn attach(&self, machines: Machines) -> &Machines {
-        self.member.machines.get_or_init(|| machines)
-    }
-
-    #[cfg(any(feature = "cudarc", feature = "nccl"))]
-    pub(crate) fn status(&self) -> Arc<status::Status> {
-        Arc::clone(&self.member.workspace().status)
-    }
-
-    /// Fails if this rank has given up.
-    #[inline]
-    pub(crate) fn check_status(&self) -> Result<()> {
-        self.member.workspace().status.check()
+    pub(crate) fn status(&self) -> &Arc<Status> {
+        &self.rank.member.workspace().status
     }
 
     pub(crate) fn identity(&self) -> Identity {
-        Identity(Arc::downgrade(&self.member))
+        Identity(Arc::downgrade(&self.rank.member))
     }
 
     /// Checks that work on `queue` can wait for this rank's calls without holding up a peer's.
@@ -183,35 +182,20 @@ impl Communicator {
             return Ok(());
         }
         self.queue().device().expect_same(argument, queue.device())?;
-        if let Some(peer) = self.member.peer_that_uses(queue) {
+        if let Some(peer) = self.rank.member.peer_that_uses(queue) {
             let actual = format!("on a queue that rank {peer} uses");
             return Err(Error::invalid(argument, actual, "on one of this rank's own"));
         }
-        builder::check_hardware_queues(queue.device(), self.kernels.settings.sharing, 2)
+        shared_gpu::check_hardware_queues(
+            queue.device().info(),
+            self.rank.placement.ranks_per_gpu,
+            2,
+        )
     }
 
     /// Makes the waits of another queue report this rank's timeouts too.
     pub(crate) fn report_to(&self, queue: &Queue) {
-        queue.ledger().watch(Arc::clone(&self.member.workspace().status));
-    }
-
-    pub(crate) fn layout(&self) -> Layout {
-        self.member.workspace().layout
-    }
-
-    /// The numbers of the channels' next steps.
-    pub(crate) fn step_counts(&self) -> Global<u32> {
-        self.member.workspace().counts()
-    }
-
-    /// The numbers of the channels' next meetings.
-    pub(crate) fn meeting_counts(&self) -> Global<u32> {
-        self.step_counts().at(MAX_CHANNELS.into())
-    }
-
-    /// What a graph must keep in order to replay a call.
-    pub(crate) fn kept(&self) -> Kept {
-        Arc::clone(&self.member) as Kept
+        queue.state().watch(Arc::clone(self.status()));
     }
 }
 

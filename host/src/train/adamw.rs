@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rankfold_kernels::ops::train::optimize::{self, AdamWArgs, AdvanceArgs, BLOCK};
+use rankfold_kernels::local::train::optimize::{self, AdamWArgs, AdvanceArgs, BLOCK};
 
 use super::list::TensorList;
 use super::scalar::check_finite_from_zero;
@@ -124,8 +124,8 @@ impl AdamW {
         Ok(self.steps.to_vec()?[0])
     }
 
-    /// Waits for the queue, then gives the moments and the count of steps as a safetensors file. The
-    /// parameters and the settings are not part of it.
+    /// Waits for the queue, then gives the moments and the count of steps as a safetensors file.
+    /// The parameters and the settings are not part of it.
     pub fn save(&self) -> Result<Vec<u8>> {
         FORMAT.save(&self.parameters, self.steps()?, self.moments.each_ref())
     }

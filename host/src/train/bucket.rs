@@ -5,11 +5,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rankfold_kernels::Global;
-use rankfold_kernels::ops::train::int8;
-use rankfold_kernels::ops::train::map::ClipArgs;
-use rankfold_kernels::ops::train::reduce::{Form, Squares};
-use rankfold_kernels::ops::train::sources::Sources;
-use rankfold_kernels::ops::train::tiles::Flat;
+use rankfold_kernels::local::train::int8;
+use rankfold_kernels::local::train::map::ClipArgs;
+use rankfold_kernels::local::train::reduce::{Form, Squares};
+use rankfold_kernels::local::train::sources::Sources;
+use rankfold_kernels::local::train::tiles::Flat;
 
 use super::call::{Access, Call, Place};
 use super::elementwise::{Factor, Way};
@@ -17,7 +17,7 @@ use super::list::{Tensor, TensorList, place_densely};
 use super::quantizer::Int8Kernels;
 use super::stages::{Job, Stages};
 use super::{Elementwise, Scalar, Update, debug_with_queue};
-use crate::view::expect_len;
+use crate::runtime::expect_len;
 use crate::{Buffer, Element, Queue, Result, View, ViewMut};
 
 /// A list of tensors, each with its place in a *bucket*: one flat buffer of any element type.
@@ -26,9 +26,9 @@ use crate::{Buffer, Element, Queue, Result, View, ViewMut};
 /// 2048 elements at most. Between different types it rounds once; within one it copies bits.
 /// Tensors whose addresses and offsets are multiples of four elements are fastest.
 ///
-/// Like a [`Graph`](crate::Graph), a plan keeps its tensors' memory alive, and borrows nothing: go on
-/// using the buffers as before. Its scratch is 28 bytes for each 2048 elements of a tensor or part
-/// of that, and 8 for each tensor.
+/// Like a [`Graph`](crate::Graph), a plan keeps its tensors' memory alive, and borrows nothing: go
+/// on using the buffers as before. Its scratch is 28 bytes for each 2048 elements of a tensor or
+/// part of that, and 8 for each tensor.
 ///
 /// ```
 /// use rankfold::train::BucketPlan;
@@ -69,8 +69,8 @@ impl<T: Element> BucketPlan<T> {
         Self::of(queue, tensors, bucket_len)
     }
 
-    /// [`new`](Self::new) with an offset for each tensor, in elements. Their ranges are disjoint and
-    /// lie within `bucket_len`. No operation touches the gaps.
+    /// [`new`](Self::new) with an offset for each tensor, in elements. Their ranges are disjoint
+    /// and lie within `bucket_len`. No operation touches the gaps.
     pub fn with_offsets<'a>(
         queue: &Queue,
         tensors: impl IntoIterator<Item = impl Into<ViewMut<'a, T>>>,
@@ -149,8 +149,8 @@ impl<T: Element> BucketPlan<T> {
         unsafe { self.map(&call, Way::InPlace, factor) }
     }
 
-    /// Sums the squares of all tensors, in `f64`, into the one element of `result`. The order depends
-    /// on the tensors' lengths alone.
+    /// Sums the squares of all tensors, in `f64`, into the one element of `result`. The order
+    /// depends on the tensors' lengths alone.
     pub fn sum_squares<'r>(
         &mut self,
         result: impl Into<ViewMut<'r, f64>>,
@@ -301,7 +301,7 @@ fn collect<'a, T: Element>(
             address: view.region.address,
             len: view.len(),
             offset: 0,
-            _owner: view.region.kept(),
+            _owner: view.region.keep_alive(),
         })
     };
     tensors.into_iter().map(Into::into).map(tensor).collect()

@@ -4,11 +4,11 @@ use std::sync::{Arc, MutexGuard};
 
 use bytemuck::Pod;
 use rankfold_kernels::Global;
-use rankfold_kernels::ops::train::tiles::{Flat, TILE_LEN, Tiles};
+use rankfold_kernels::local::train::tiles::{Flat, TILE_LEN, Tiles};
 
 use super::list::TensorList;
-use crate::queue::Kept;
-use crate::view::{Region, expect_len};
+use crate::backend::KeepAlive;
+use crate::runtime::{Region, expect_len};
 use crate::{Buffer, Element, Error, Function, Queue, Result, Shape, View, ViewMut};
 
 /// A grid has a block for each tile.
@@ -19,9 +19,9 @@ pub(super) const MAX_LEN: usize = 1 << 40;
 pub(super) struct Call<'a> {
     queue: &'a Queue,
     operands: Vec<Operand<'a>>,
-    scratch: Vec<Kept>,
+    scratch: Vec<KeepAlive>,
     /// A graph of the same operation would share its scratch.
-    _turn: MutexGuard<'a, ()>,
+    _operation: MutexGuard<'a, ()>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,7 +44,12 @@ struct Operand<'a> {
 
 impl<'a> Call<'a> {
     pub fn on(queue: &'a Queue) -> Self {
-        Self { queue, operands: Vec::new(), scratch: Vec::new(), _turn: queue.turn() }
+        Self {
+            queue,
+            operands: Vec::new(),
+            scratch: Vec::new(),
+            _operation: queue.lock_operation(),
+        }
     }
 
     pub fn add(&mut self, name: &'static str, place: Place<'a>, access: Access) -> Result<()> {
@@ -133,7 +138,7 @@ impl<'a> Call<'a> {
 
     /// Adds a buffer of the queue that no caller can name.
     pub fn scratch<T, U>(&mut self, buffer: &Buffer<T>) -> Global<U> {
-        self.scratch.push(Arc::clone(&buffer.allocation) as Kept);
+        self.scratch.push(Arc::clone(&buffer.allocation) as KeepAlive);
         Global::new(buffer.allocation.address)
     }
 
@@ -151,10 +156,11 @@ impl<'a> Call<'a> {
         if shape.grid == 0 {
             return Ok(());
         }
-        // Blocks that started early behind a collective could crowd out the peer that it waits for.
-        let dependent = !self.queue.ledger().has_collectives();
+        // Blocks that started early behind a collective could keep the peer that it waits for from
+        // becoming resident.
+        let dependent = !self.queue.state().has_collectives();
         let uses = || {
-            let operands = self.operands.iter().filter_map(|operand| operand.place.kept());
+            let operands = self.operands.iter().filter_map(|operand| operand.place.keep_alive());
             operands.chain(self.scratch.iter().cloned())
         };
         // SAFETY: the caller has the same duties.
@@ -170,10 +176,10 @@ impl Place<'_> {
         }
     }
 
-    fn kept(self) -> Option<Kept> {
+    fn keep_alive(self) -> Option<KeepAlive> {
         match self {
-            Self::Buffer(region) => region.kept(),
-            Self::List(list) => Some(Arc::clone(list) as Kept),
+            Self::Buffer(region) => region.keep_alive(),
+            Self::List(list) => Some(Arc::clone(list) as KeepAlive),
         }
     }
 

@@ -1,9 +1,9 @@
 //! Scaling and converting a buffer, and the factor that clips a norm.
 
 use rankfold_kernels::Global;
-use rankfold_kernels::ops::train;
-use rankfold_kernels::ops::train::map::{self, ClipArgs};
-use rankfold_kernels::ops::train::tiles::{BLOCK, Flat, Tiles};
+use rankfold_kernels::local::train;
+use rankfold_kernels::local::train::map::{self, ClipArgs};
+use rankfold_kernels::local::train::tiles::{BLOCK, Flat, Tiles};
 
 use super::call::{Access, Call, MAX_LEN};
 use super::scalar::check_from_zero;
@@ -95,8 +95,8 @@ impl Elementwise {
     /// that brings it within `limit`: NaN if the norm is not finite, `limit / norm` if it is
     /// larger, and exactly 1 otherwise.
     ///
-    /// The buffers are equally long, and usually 1. `limit` is 0 or more. Infinity clips nothing, but
-    /// still makes an optimizer skip a gradient that is not finite.
+    /// The buffers are equally long, and usually 1. `limit` is 0 or more. Infinity clips nothing,
+    /// but still makes an optimizer skip a gradient that is not finite.
     pub fn clip_factor<'s, 'n, 'f>(
         &self,
         squares: impl Into<View<'s, f64>>,

@@ -4,15 +4,15 @@ use std::fmt;
 use std::sync::Arc;
 
 use rankfold_kernels::Global;
-use rankfold_kernels::element::Dtype;
-use rankfold_kernels::ops::train;
-use rankfold_kernels::ops::train::optimize::Operands;
-use rankfold_kernels::ops::train::tiles::Tiles;
+use rankfold_kernels::float::FloatType;
+use rankfold_kernels::local::train;
+use rankfold_kernels::local::train::optimize::Operands;
+use rankfold_kernels::local::train::tiles::Tiles;
 
 use super::call::{Access, Call, Place};
 use super::list::TensorList;
 use super::{BucketPlan, Scalar};
-use crate::view::expect_len;
+use crate::runtime::expect_len;
 use crate::{Buffer, Element, Error, Result, View};
 
 /// The gradients for one step of an optimizer, of any element type.
@@ -23,20 +23,21 @@ use crate::{Buffer, Element, Error, Result, View};
 #[must_use]
 pub struct Gradients<'a> {
     place: Place<'a>,
-    dtype: Dtype,
+    dtype: FloatType,
     factor: Scalar<'a>,
     copy: Option<&'a Arc<TensorList>>,
 }
 
 impl<'a> Gradients<'a> {
     /// Multiplies them by `factor`, such as a [clip factor](super::Elementwise::clip_factor), on
-    /// their way into the step. If that is NaN, the step is skipped and changes no parameter or state.
+    /// their way into the step. If that is NaN, the step is skipped and changes no parameter or
+    /// state.
     pub fn clipped(self, factor: impl Into<Scalar<'a>>) -> Self {
         Self { factor: factor.into(), ..self }
     }
 
-    /// Also copies them, without the factor, into `tensors` as long as the parameters. That is never
-    /// skipped.
+    /// Also copies them, without the factor, into `tensors` as long as the parameters. That is
+    /// never skipped.
     pub fn unpacked_into<T>(self, tensors: &'a mut BucketPlan<T>) -> Self {
         Self { copy: Some(&tensors.list), ..self }
     }

@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use rankfold_kernels::Global;
-use rankfold_kernels::element::Dtype;
-use rankfold_kernels::ops::train::tiles::{TILE_LEN, Tiles, table_row};
+use rankfold_kernels::float::FloatType;
+use rankfold_kernels::local::train::tiles::{TILE_LEN, Tiles, table_row};
 
 use super::call::{MAX_LEN, tile_count};
-use crate::queue::Kept;
+use crate::backend::KeepAlive;
 use crate::{Buffer, Error, Queue, Result};
 
 /// With [`MAX_LEN`], this keeps the tiles within a grid.
@@ -16,7 +16,7 @@ const MAX_TENSORS: usize = 1 << 30;
 /// It keeps the tensors alive. They are disjoint, and so are their places.
 pub(super) struct TensorList {
     pub queue: Queue,
-    pub dtype: Dtype,
+    pub dtype: FloatType,
     pub tensors: Vec<Tensor>,
     pub bucket_len: usize,
     /// Each tensor's first tile, and then the number of all.
@@ -32,14 +32,14 @@ pub(super) struct Tensor {
     pub len: usize,
     pub offset: usize,
     /// Absent for the caller's own memory.
-    pub _owner: Option<Kept>,
+    pub _owner: Option<KeepAlive>,
 }
 
 impl TensorList {
     /// The tensors are on `queue`, for which this waits.
     pub fn new(
         queue: &Queue,
-        dtype: Dtype,
+        dtype: FloatType,
         tensors: Vec<Tensor>,
         bucket_len: usize,
     ) -> Result<Self> {

@@ -57,7 +57,6 @@ pub use gradients::Gradients;
 pub use quantizer::{Int8, Quantizer};
 pub use reducer::{Reducer, Statistic, Update};
 pub use scalar::Scalar;
-pub(crate) use selector::IndexStatus;
 pub use selector::Selector;
 pub use sgd::Sgd;
 pub use sync::{Compression, GradientSync, GradientSyncBuilder};

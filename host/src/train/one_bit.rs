@@ -1,10 +1,10 @@
 //! The one-bit codec of a [`Quantizer`].
 
 use rankfold_kernels::Global;
-use rankfold_kernels::ops::train::one_bit::{Args, Classify, Decode, KeepError, Levels};
-use rankfold_kernels::ops::train::reduce::{FINISH_BLOCK, Form, Mean, SHARED_BYTES};
-use rankfold_kernels::ops::train::sources::Sources;
-use rankfold_kernels::ops::train::tiles::{BLOCK, Tiles};
+use rankfold_kernels::local::train::one_bit::{Args, Classify, Decode, KeepError, Levels};
+use rankfold_kernels::local::train::reduce::{FINISH_BLOCK, Form, Mean, SHARED_BYTES};
+use rankfold_kernels::local::train::sources::Sources;
+use rankfold_kernels::local::train::tiles::{BLOCK, Tiles};
 
 use super::Quantizer;
 use super::call::{Access, Call};
@@ -20,11 +20,11 @@ pub(super) struct OneBitKernels {
 }
 
 impl Quantizer {
-    /// Encodes `values`, plus the `residual` if there is one, in one bit each: 1 for those that reach
-    /// their `mean`. Element `i` is bit `i % 32` of word `i / 32`, and spare bits are 0.
+    /// Encodes `values`, plus the `residual` if there is one, in one bit each: 1 for those that
+    /// reach their `mean`. Element `i` is bit `i % 32` of word `i / 32`, and spare bits are 0.
     ///
-    /// The two `levels` are the mean of the ones and of the zeros, and are what those decode to. The
-    /// residual, which starts as zeros, is replaced by what that loses.
+    /// The two `levels` are the mean of the ones and of the zeros, and are what those decode to.
+    /// The residual, which starts as zeros, is replaced by what that loses.
     ///
     /// A sum that is NaN, or 2^126 or more in magnitude, gives NaN levels and leaves all of the
     /// residual as it was.

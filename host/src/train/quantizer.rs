@@ -1,17 +1,16 @@
 //! The 8-bit and one-bit codecs of a whole tensor.
 
 use rankfold_kernels::Global;
-use rankfold_kernels::ops::train::int8;
-use rankfold_kernels::ops::train::one_bit::PARTIALS_PER_RUN;
-use rankfold_kernels::ops::train::reduce::{Form, Range};
-use rankfold_kernels::ops::train::sources::Sources;
-use rankfold_kernels::ops::train::tiles::{BLOCK, Tiles};
+use rankfold_kernels::local::train::int8;
+use rankfold_kernels::local::train::one_bit::PARTIALS_PER_RUN;
+use rankfold_kernels::local::train::reduce::{Form, Range};
+use rankfold_kernels::local::train::sources::Sources;
+use rankfold_kernels::local::train::tiles::{BLOCK, Tiles};
 
 use super::call::{Access, Call, MAX_LEN, check_max_len};
 use super::debug_with_queue;
 use super::one_bit::OneBitKernels;
 use super::stages::{Job, Stages, max_runs};
-use crate::function::MAX_SHARED_BYTES;
 use crate::{Buffer, Device, Element, Function, Queue, Result, Shape, View, ViewMut};
 
 /// With more blocks on each multiprocessor, decoding is 1% slower in `rankfold bench` on an H100.
@@ -147,7 +146,7 @@ impl Int8Kernels {
             encode: device.load_embedded::<int8::Encode>()?,
             decode: device.load_embedded::<int8::Decode>()?,
             decode_padding: (device.info().resources.shared_bytes / (DECODE_BLOCKS + 1))
-                .min(MAX_SHARED_BYTES),
+                .min(Shape::MAX_SHARED_BYTES),
         })
     }
 

@@ -1,6 +1,6 @@
 //! Reducing a whole buffer to one value.
 
-use rankfold_kernels::ops::train::reduce::{Form, Product, Range, Squares, Sum};
+use rankfold_kernels::local::train::reduce::{Form, Product, Range, Squares, Sum};
 
 use super::call::{Access, Call, MAX_LEN, check_max_len};
 use super::debug_with_queue;

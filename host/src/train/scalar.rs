@@ -1,7 +1,7 @@
 //! A number that the host gives, or that lies on the device.
 
 use rankfold_kernels::Global;
-use rankfold_kernels::ops::train;
+use rankfold_kernels::local::train;
 
 use super::call::Call;
 use crate::{Buffer, Error, Result, View};

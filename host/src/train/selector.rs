@@ -1,17 +1,17 @@
 //! Keeping the values of largest magnitude, and expanding them again.
 
 use rankfold_kernels::Global;
-use rankfold_kernels::ops::train::expand::{self, NOT_ASCENDING, OUT_OF_RANGE};
-use rankfold_kernels::ops::train::select::{self, Args, BINS, MARK_BYTES, PASSES, SCAN_BLOCK};
-use rankfold_kernels::ops::train::sources::Sources;
-use rankfold_kernels::ops::train::tiles::BLOCK;
+use rankfold_kernels::local::train::expand;
+use rankfold_kernels::local::train::select::{self, Args, BINS, MARK_BYTES, PASSES, SCAN_BLOCK};
+use rankfold_kernels::local::train::sources::Sources;
+use rankfold_kernels::local::train::tiles::BLOCK;
 
 use super::call::{Access, Call, check_max_len, tile_count};
 use super::debug_with_queue;
 use super::scalar::check_from_zero;
 use super::stages::runs;
-use crate::backend::HostWord;
-use crate::{Buffer, Error, Function, Queue, Result, Shape, View, ViewMut};
+use crate::runtime::IndexStatus;
+use crate::{Buffer, Function, Queue, Result, Shape, View, ViewMut};
 
 /// Selection by magnitude from buffers up to a given length, on one queue.
 ///
@@ -45,9 +45,6 @@ pub struct Selector {
     expand: Function<expand::Args>,
 }
 
-/// How an expansion tells its queue of bad indices.
-pub(crate) struct IndexStatus(Box<dyn HostWord>);
-
 /// Values and as many indices.
 pub(super) type Sparse<'a> = (View<'a, f32>, View<'a, u32>);
 
@@ -58,7 +55,7 @@ impl Selector {
         check_max_len(max_len, u32::MAX as usize)?;
         let (device, search) = (queue.device(), queue.zeros(4)?);
         let word = IndexStatus(queue.stream().host_word()?);
-        let status = Global::new(queue.ledger().index_status.get_or_insert(word).0.address());
+        let status = Global::new(queue.state().index_status.get_or_insert(word).0.address());
         Ok(Self {
             queue: queue.clone(),
             max_len,
@@ -79,12 +76,12 @@ impl Selector {
         })
     }
 
-    /// Of the elements of `input` that reach `threshold` in magnitude, keeps the largest: as many as
-    /// `values` and `indices` hold. A threshold of 0 gives the exact top k.
+    /// Of the elements of `input` that reach `threshold` in magnitude, keeps the largest: as many
+    /// as `values` and `indices` hold. A threshold of 0 gives the exact top k.
     ///
     /// NaN ranks above infinity, and of equal magnitudes the first are kept. The kept elements are
-    /// written bit for bit in the order of their indices, and any slots after them stay as they were.
-    /// The two `counts` are the elements that reach the threshold, and those that are kept.
+    /// written bit for bit in the order of their indices, and any slots after them stay as they
+    /// were. The two `counts` are the elements that reach the threshold, and those that are kept.
     pub fn select<'x, 'v, 'i, 'c>(
         &mut self,
         input: impl Into<View<'x, f32>>,
@@ -97,12 +94,12 @@ impl Selector {
         self.select_into(input.into(), threshold, kept, counts.into(), None)
     }
 
-    /// Fills `output` with +0, and with the first `kept` of `values` at their `indices`. `kept` is one
-    /// element on the device, such as the second of a selection's counts.
+    /// Fills `output` with +0, and with the first `kept` of `values` at their `indices`. `kept` is
+    /// one element on the device, such as the second of a selection's counts.
     ///
     /// Those indices must ascend strictly and lie within `output`. If they do not, or if there are
     /// fewer than `kept`, the output is unspecified, nothing else is written, and the queue's next
-    /// wait gives [`Error::BadIndices`].
+    /// wait gives [`Error::BadIndices`](crate::Error::BadIndices).
     pub fn expand<'v, 'i, 'k, 'o>(
         &self,
         values: impl Into<View<'v, f32>>,
@@ -165,8 +162,8 @@ impl Selector {
     /// Without `kept`, all entries count and none is checked.
     ///
     /// # Safety
-    /// The buffer that holds the values and the indices also holds the other sources, of which there
-    /// are 64 at most.
+    /// The buffer that holds the values and the indices also holds the other sources, of which
+    /// there are 64 at most.
     pub(super) unsafe fn average(
         &self,
         (values, indices): Sparse<'_>,
@@ -193,17 +190,3 @@ impl Selector {
 }
 
 debug_with_queue!(Selector, queue);
-
-impl IndexStatus {
-    /// Reports a fault once.
-    pub fn take(&self) -> Result<()> {
-        let cause = match self.0.get() {
-            0 => return Ok(()),
-            NOT_ASCENDING => "do not ascend strictly",
-            OUT_OF_RANGE => "lie past the end of the output",
-            _ => "are fewer than its count",
-        };
-        self.0.set(0);
-        Err(Error::BadIndices { cause })
-    }
-}

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rankfold_kernels::ops::train::optimize::{self, BLOCK, SgdArgs};
+use rankfold_kernels::local::train::optimize::{self, BLOCK, SgdArgs};
 
 use super::list::TensorList;
 use super::scalar::check_finite_from_zero;
@@ -37,8 +37,8 @@ impl Sgd {
         Ok(Self { parameters, decay: weight_decay, kernel })
     }
 
-    /// Replaces each parameter `p` by `fma(-learning_rate, fma(weight_decay, p, g), p)`, computed in
-    /// `f32`.
+    /// Replaces each parameter `p` by `fma(-learning_rate, fma(weight_decay, p, g), p)`, computed
+    /// in `f32`.
     pub fn step<'a>(
         &mut self,
         gradients: impl Into<Gradients<'a>>,

@@ -1,9 +1,9 @@
 //! The two launches of a reduction.
 
-use rankfold_kernels::ops::train::reduce::{
+use rankfold_kernels::local::train::reduce::{
     Args, FINISH_BLOCK, Finish, FinishArgs, Form, Partial, SHARED_BYTES,
 };
-use rankfold_kernels::ops::train::tiles::{BLOCK, Runs, Tiles};
+use rankfold_kernels::local::train::tiles::{BLOCK, Runs, Tiles};
 use rankfold_kernels::{Entry, Global};
 
 use super::call::{Call, tile_count};

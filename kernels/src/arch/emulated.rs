@@ -9,7 +9,6 @@ pub(crate) use libm::{fmaf as fma, sqrt as sqrt_f64, sqrtf as sqrt};
 pub use super::Strength;
 use super::Thread;
 use crate::Pack;
-use crate::op::{Max, Min, Operator};
 
 /// The emulator runs a waiting thread only when something has changed, so every poll counts.
 pub(crate) const POLLS_PER_CLOCK_READ: u32 = 1;
@@ -42,10 +41,10 @@ pub trait Processor {
     /// `block` counts within the cluster.
     fn store_shared(&self, block: u32, offset: u32, bytes: usize, value: Pack, site: Site);
     fn increment_shared(&self, offset: u32, site: Site);
-    fn open_counter(&self, counter: u32, site: Site);
-    /// Counts bytes that are expected or, if negative, that have been posted.
-    fn count(&self, block: u32, counter: u32, bytes: i32, site: Site);
-    fn wait_for_posts(&self, counter: u32, is_odd: bool, site: Site);
+    fn mbarrier_init(&self, mbarrier: u32, site: Site);
+    /// Counts bytes that are expected or, if negative, that have been stored.
+    fn count(&self, block: u32, mbarrier: u32, bytes: i32, site: Site);
+    fn mbarrier_wait(&self, mbarrier: u32, is_odd: bool, site: Site);
     fn copy_async(&self, offset: u32, address: u64, site: Site);
     fn end_copy_group(&self);
     /// Spares the `newest` groups, and any copies after them.
@@ -72,7 +71,7 @@ pub fn thread(processor: &dyn Processor) -> Thread<'_> {
 #[doc(hidden)]
 #[macro_export]
 macro_rules! ptx_entry {
-    ($name:ident, $kernel:ty) => {};
+    ($name:expr, $kernel:ty) => {};
 }
 
 #[derive(Clone, Copy)]
@@ -86,7 +85,7 @@ impl Core<'_> {
     }
 
     pub fn lane(self) -> u32 {
-        self.index() % crate::warp::SIZE
+        self.index() % super::WARP_SIZE
     }
 
     pub fn block_size(self) -> u32 {
@@ -170,26 +169,26 @@ impl Core<'_> {
     }
 
     #[track_caller]
-    pub unsafe fn open_counter(self, counter: u32) {
-        assert!(self.cluster_size() > 1, "a counter needs a cluster of several blocks");
-        assert!(self.index() == 0, "only a block's thread 0 opens counters");
-        self.0.open_counter(counter, Location::caller());
+    pub unsafe fn mbarrier_init(self, mbarrier: u32) {
+        assert!(self.cluster_size() > 1, "an mbarrier needs a cluster of several blocks");
+        assert!(self.index() == 0, "only a block's thread 0 opens mbarriers");
+        self.0.mbarrier_init(mbarrier, Location::caller());
     }
 
     #[track_caller]
-    pub unsafe fn post(self, block: u32, offset: u32, value: u32, counter: u32) {
+    pub unsafe fn st_async(self, block: u32, offset: u32, value: u32, mbarrier: u32) {
         self.0.store_shared(block, offset, 4, Pack([value, 0, 0, 0]), Location::caller());
-        self.0.count(block, counter, -4, Location::caller());
+        self.0.count(block, mbarrier, -4, Location::caller());
     }
 
     #[track_caller]
-    pub unsafe fn expect_posts(self, counter: u32, bytes: u32) {
-        self.0.count(self.block_in_cluster(), counter, bytes as i32, Location::caller());
+    pub unsafe fn mbarrier_expect(self, mbarrier: u32, bytes: u32) {
+        self.0.count(self.block_in_cluster(), mbarrier, bytes as i32, Location::caller());
     }
 
     #[track_caller]
-    pub unsafe fn wait_for_posts(self, counter: u32, parity: u32) {
-        self.0.wait_for_posts(counter, parity != 0, Location::caller());
+    pub unsafe fn mbarrier_wait(self, mbarrier: u32, parity: u32) {
+        self.0.mbarrier_wait(mbarrier, parity != 0, Location::caller());
     }
 
     #[track_caller]
@@ -277,12 +276,13 @@ pub(crate) fn result_bits(value: f32) -> u32 {
     if value.is_nan() { 0x7FFF_FFFF } else { value.to_bits() }
 }
 
+/// The built-in `min` and `max` drop a NaN and may pick either zero.
 pub(crate) fn min(a: f32, b: f32) -> f32 {
-    Min.apply(a, b)
+    if a.is_nan() | (a < b) | ((a == b) & a.is_sign_negative()) { a } else { b }
 }
 
 pub(crate) fn max(a: f32, b: f32) -> f32 {
-    Max.apply(a, b)
+    -min(-a, -b)
 }
 
 pub(crate) fn widen_f16_pair(word: u32) -> [f32; 2] {

@@ -1,11 +1,11 @@
-//! The seam between kernels and the machine: one method of [`Thread`] for each instruction.
+//! What lies between kernels and the machine: one method of [`Thread`] for each instruction.
 
 #[cfg(not(target_arch = "nvptx64"))]
 #[doc(hidden)]
 pub mod emulated;
+pub(crate) mod mbarrier;
 #[cfg(target_arch = "nvptx64")]
 pub(crate) mod nvptx;
-pub(crate) mod posts;
 
 #[cfg(not(target_arch = "nvptx64"))]
 pub(crate) use emulated as target;
@@ -13,6 +13,8 @@ pub(crate) use emulated as target;
 pub(crate) use nvptx as target;
 
 use crate::{Bits, Global, Pack, Shared};
+
+pub(crate) const WARP_SIZE: u32 = 32;
 
 /// One GPU thread. Grids and blocks are one-dimensional.
 ///
@@ -94,7 +96,7 @@ impl Thread<'_> {
     /// This warp's index in its block.
     #[inline(always)]
     pub fn warp(self) -> u32 {
-        self.index() / crate::warp::SIZE
+        self.index() / WARP_SIZE
     }
 
     /// Loads a value that no other thread is writing.
@@ -167,8 +169,8 @@ impl Thread<'_> {
         unsafe { self.0.store(to.address(), size_of::<T>(), Strength::Relaxed, value.into_pack()) }
     }
 
-    /// Loads a flag of up to 8 bytes. If it holds what a [`store_release`](Self::store_release) on any GPU put there,
-    /// this thread's later accesses come after all that came before that store.
+    /// Loads a flag of up to 8 bytes. If it holds what a [`store_release`](Self::store_release) on
+    /// any GPU put there, this thread's later accesses come after all that came before that store.
     ///
     /// # Safety
     /// As for [`load`](Self::load).
@@ -193,8 +195,8 @@ impl Thread<'_> {
         }
     }
 
-    /// [`store_relaxed`](Self::store_relaxed) to the same place in all the memory behind a multicast
-    /// address.
+    /// [`store_relaxed`](Self::store_relaxed) to the same place in all the memory behind a
+    /// multicast address.
     ///
     /// # Safety
     /// `to` is a live, aligned multicast address, and the PTX is for sm_90 or newer.

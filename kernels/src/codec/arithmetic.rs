@@ -3,7 +3,7 @@
 use super::{Coded, Format, Width};
 use crate::Pack;
 use crate::arch::target;
-use crate::element::{Dtype, Values};
+use crate::float::{FloatType, Values};
 use crate::unroll::unroll;
 
 /// The scale of a group that cannot be encoded. It is NaN in both types.
@@ -26,7 +26,7 @@ pub(super) struct Scale {
 }
 
 impl Peak {
-    /// Of an octet's even positions, and of its odd ones.
+    /// Of a vec8's even positions, and of its odd ones.
     #[inline(always)]
     pub fn of(values: Values) -> [Self; 2] {
         let mut peaks = [0; 2];
@@ -42,7 +42,7 @@ impl Format {
         let inverse_of_zero_code = f32::from_bits((128 - self.width.0) << 23);
         let wanted = f32::from_bits(peak >> 1) * inverse_of_zero_code;
         // Rounded up, so that no value falls below the lowest code.
-        let (magnitude, infinity) = if self.dtype == Dtype::F16 {
+        let (magnitude, infinity) = if self.dtype == FloatType::F16 {
             let nearest = target::narrow_f16_pair(wanted, 0.0);
             ((nearest + u32::from(self.widen_pair(nearest)[0] < wanted)).max(1), 0x7C00)
         } else {
@@ -58,7 +58,7 @@ impl Format {
         }
     }
 
-    /// The codes of an octet in pairs, given the reciprocals of its run's scales.
+    /// The codes of a vec8 in pairs, given the reciprocals of its run's scales.
     #[inline(always)]
     pub(super) fn quantize(self, values: Values, [even, odd]: [f32; 2]) -> [u32; 4] {
         let zero_code = self.zero_code();
@@ -75,11 +75,11 @@ impl Format {
         pairs
     }
 
-    /// The values that an octet of any width stands for, exactly.
+    /// The values that a vec8 of any width stands for, exactly.
     #[inline(always)]
     pub fn decode(self, coded: Coded) -> Values {
         if self.width == Width::HALF {
-            let half = if self.dtype == Dtype::F16 { Dtype::F16 } else { Dtype::Bf16 };
+            let half = if self.dtype == FloatType::F16 { FloatType::F16 } else { FloatType::Bf16 };
             return half.widen(Pack(coded.pairs));
         }
         self.dequantize(coded)
@@ -105,7 +105,7 @@ impl Format {
 
     #[inline(always)]
     fn widen_pair(self, scales: u32) -> [f32; 2] {
-        if self.dtype == Dtype::F16 {
+        if self.dtype == FloatType::F16 {
             target::widen_f16_pair(scales)
         } else {
             [f32::from_bits(scales << 16), f32::from_bits(scales & 0xFFFF_0000)]

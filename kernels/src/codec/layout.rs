@@ -1,9 +1,9 @@
-//! Where an octet's codes and scales lie in a tile.
+//! Where a vec8's codes and scales lie in a tile.
 //!
 //! A code is cut into a low part and, unless its width is a power of two, a high part. A tile holds
 //! all low parts, then all high parts, then the scales.
 
-use super::{Coded, RUN_OCTETS, TILE_OCTETS, Width};
+use super::{Coded, RUN_VEC8S, TILE_VEC8S, Width};
 use crate::{Bits, Global, Pack, Shared, Thread};
 
 /// The bytes of one tile, wherever they are. Offsets are multiples of the size of `T`.
@@ -50,29 +50,29 @@ macro_rules! with_width {
 pub(crate) use with_width;
 
 impl Width {
-    /// Writes the codes of `octet`, and with the first octet of a run its scales.
+    /// Writes the codes of `vec8`, and with the first vec8 of a run its scales.
     ///
     /// # Safety
-    /// `tile` is live and has this width's size, and `octet` is below [`TILE_OCTETS`].
+    /// `tile` is live and has this width's size, and `vec8` is below [`TILE_VEC8S`].
     #[inline(always)]
-    pub unsafe fn write(self, tile: impl Tile, octet: u32, Coded { pairs, scales }: Coded) {
+    pub unsafe fn write(self, tile: impl Tile, vec8: u32, Coded { pairs, scales }: Coded) {
         // SAFETY: the caller has the same duties, and the scales lie in the tile.
         unsafe {
-            self.write_codes(tile, octet, pairs);
-            if self != Self::HALF && octet.is_multiple_of(RUN_OCTETS) {
-                tile.put(self.scales_offset(octet), scales);
+            self.write_codes(tile, vec8, pairs);
+            if self != Self::HALF && vec8.is_multiple_of(RUN_VEC8S) {
+                tile.put(self.scales_offset(vec8), scales);
             }
         }
     }
 
-    /// Writes the scale of one `group` of the run that holds `octet`.
+    /// Writes the scale of one `group` of the run that holds `vec8`.
     ///
     /// # Safety
     /// As for [`write`](Self::write). The width has scales, and `group` is 0 or 1.
     #[inline(always)]
-    pub unsafe fn write_scale(self, tile: impl Tile, octet: u32, group: u32, scale: u16) {
+    pub unsafe fn write_scale(self, tile: impl Tile, vec8: u32, group: u32, scale: u16) {
         // SAFETY: the scales lie in the tile.
-        unsafe { tile.put(self.scales_offset(octet) + 2 * group, scale) }
+        unsafe { tile.put(self.scales_offset(vec8) + 2 * group, scale) }
     }
 
     /// Writes the codes alone.
@@ -80,64 +80,62 @@ impl Width {
     /// # Safety
     /// As for [`write`](Self::write).
     #[inline(always)]
-    pub unsafe fn write_codes(self, tile: impl Tile, octet: u32, pairs: [u32; 4]) {
+    pub unsafe fn write_codes(self, tile: impl Tile, vec8: u32, pairs: [u32; 4]) {
         let [a, b, c, d] = pairs;
         // SAFETY: each offset lies in a tile of this width.
         unsafe {
             match self {
-                Self::HALF => tile.put(16 * octet, Pack(pairs)),
-                Self::Q8 => {
-                    tile.put(8 * octet, u64::from(a | b << 8) | u64::from(c | d << 8) << 32)
-                }
+                Self::HALF => tile.put(16 * vec8, Pack(pairs)),
+                Self::Q8 => tile.put(8 * vec8, u64::from(a | b << 8) | u64::from(c | d << 8) << 32),
                 Self::Q6 => {
-                    tile.put(4 * octet, join(pairs, 0, 4, 4));
-                    tile.put(4 * TILE_OCTETS + 2 * octet, interleave(pairs, 4, 2) as u16);
+                    tile.put(4 * vec8, join(pairs, 0, 4, 4));
+                    tile.put(4 * TILE_VEC8S + 2 * vec8, interleave(pairs, 4, 2) as u16);
                 }
-                Self::Q4 => tile.put(4 * octet, a | b << 4 | c << 8 | d << 12),
+                Self::Q4 => tile.put(4 * vec8, a | b << 4 | c << 8 | d << 12),
                 _ => {
-                    tile.put(2 * octet, interleave(pairs, 0, 2) as u16);
-                    tile.put(2 * TILE_OCTETS + octet, interleave(pairs, 2, 1) as u8);
+                    tile.put(2 * vec8, interleave(pairs, 0, 2) as u16);
+                    tile.put(2 * TILE_VEC8S + vec8, interleave(pairs, 2, 1) as u8);
                 }
             }
         }
     }
 
-    /// Reads the codes and the scales of `octet`.
+    /// Reads the codes and the scales of `vec8`.
     ///
     /// # Safety
     /// As for [`write`](Self::write).
     #[inline(always)]
-    pub unsafe fn read(self, tile: impl Tile, octet: u32) -> Coded {
+    pub unsafe fn read(self, tile: impl Tile, vec8: u32) -> Coded {
         let both = |[a, b, c, d]: [u32; 4], [e, f, g, h]: [u32; 4]| [a | e, b | f, c | g, d | h];
         // SAFETY: each offset lies in a tile of this width.
         unsafe {
             let pairs = match self {
-                Self::HALF => return Coded { pairs: tile.get::<Pack>(16 * octet).0, scales: 0 },
+                Self::HALF => return Coded { pairs: tile.get::<Pack>(16 * vec8).0, scales: 0 },
                 Self::Q8 => {
-                    let bytes: u64 = tile.get(8 * octet);
+                    let bytes: u64 = tile.get(8 * vec8);
                     let [a, b, ..] = split(bytes as u32, 0, 8, 8);
                     let [c, d, ..] = split((bytes >> 32) as u32, 0, 8, 8);
                     [a, b, c, d]
                 }
                 Self::Q6 => {
-                    let low = tile.get(4 * octet);
-                    let high: u16 = tile.get(4 * TILE_OCTETS + 2 * octet);
+                    let low = tile.get(4 * vec8);
+                    let high: u16 = tile.get(4 * TILE_VEC8S + 2 * vec8);
                     both(split(low, 0, 4, 4), deinterleave(high.into(), 4, 2))
                 }
-                Self::Q4 => split(tile.get(4 * octet), 0, 4, 4),
+                Self::Q4 => split(tile.get(4 * vec8), 0, 4, 4),
                 _ => {
-                    let low: u16 = tile.get(2 * octet);
-                    let high: u8 = tile.get(2 * TILE_OCTETS + octet);
+                    let low: u16 = tile.get(2 * vec8);
+                    let high: u8 = tile.get(2 * TILE_VEC8S + vec8);
                     both(deinterleave(low.into(), 0, 2), deinterleave(high.into(), 2, 1))
                 }
             };
-            Coded { pairs, scales: tile.get(self.scales_offset(octet)) }
+            Coded { pairs, scales: tile.get(self.scales_offset(vec8)) }
         }
     }
 
     #[inline(always)]
-    fn scales_offset(self, octet: u32) -> u32 {
-        self.code_bytes() + octet / RUN_OCTETS * 4
+    fn scales_offset(self, vec8: u32) -> u32 {
+        self.code_bytes() + vec8 / RUN_VEC8S * 4
     }
 }
 

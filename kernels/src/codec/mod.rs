@@ -1,8 +1,8 @@
 //! The tile codecs, in format version 1.
 //!
-//! A *tile* is 2048 values, an *octet* 8 of them, and a *run* 8 octets. The even positions of a run
+//! A *tile* is 2048 values, a *vec8* 8 of them, and a *run* 8 vec8s. The even positions of a run
 //! share one scale, and the odd ones another: those are its two *groups*. On the GPU a thread holds
-//! an octet, so 8 neighbouring lanes hold a run.
+//! a vec8, so 8 neighbouring lanes hold a run.
 
 mod arithmetic;
 #[cfg(not(target_arch = "nvptx64"))]
@@ -10,18 +10,18 @@ mod cpu;
 mod lanes;
 pub mod layout;
 
-use crate::element::Dtype;
+use crate::float::FloatType;
 
 /// The values in a tile.
 pub const TILE_LEN: u32 = 2048;
 
-/// The octets in a tile.
-pub const TILE_OCTETS: u32 = TILE_LEN / 8;
+/// The vec8s in a tile.
+pub const TILE_VEC8S: u32 = TILE_LEN / 8;
 
-/// The octets in a run.
-pub(crate) const RUN_OCTETS: u32 = 8;
+/// The vec8s in a run.
+pub(crate) const RUN_VEC8S: u32 = 8;
 
-/// The bits of each code. It is a run-time argument, like [`Dtype`].
+/// The bits of each code. It is a run-time argument, like [`FloatType`].
 ///
 /// A full match on an enum would become a jump table with a trap in it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,16 +29,16 @@ pub(crate) const RUN_OCTETS: u32 = 8;
 pub struct Width(u32);
 
 /// How values are coded.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub struct Format {
     pub width: Width,
     /// The type whose range the codes have. Scales are `f16` for `f16`, and `bf16` otherwise. With
     /// [`Width::HALF`] it is a 16-bit type.
-    pub dtype: Dtype,
+    pub dtype: FloatType,
 }
 
-/// An encoded octet.
+/// An encoded vec8.
 #[derive(Clone, Copy, Default)]
 pub struct Coded {
     /// Two codes in each word, with the even position's in the low half.
@@ -64,6 +64,6 @@ impl Width {
     /// The part of a tile that lies before its scales.
     #[inline(always)]
     const fn code_bytes(self) -> u32 {
-        TILE_OCTETS * self.0
+        TILE_VEC8S * self.0
     }
 }

@@ -1,7 +1,7 @@
 //! Pure arithmetic: nothing here touches memory or another thread.
 
 #[doc(hidden)]
-pub mod element;
-#[doc(hidden)]
-pub mod fold;
+pub mod float;
 pub mod op;
+#[doc(hidden)]
+pub mod reduce_op;

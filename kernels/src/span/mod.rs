@@ -1,13 +1,14 @@
 //! A caller's buffer as a row of packs, whatever its length and alignment.
 
 mod bytes;
-mod octets;
+mod vec8;
 
 use crate::unroll::unroll;
 use crate::{Global, Pack, Thread};
 pub(crate) use bytes::{load_bytes, store_bytes};
 
-/// `bytes` of global memory. Both the address and the size are even, unless a kernel says otherwise.
+/// `bytes` of global memory. Both the address and the size are even, unless a kernel says
+/// otherwise.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Span {
@@ -18,9 +19,9 @@ pub struct Span {
 /// The part of a span that lies near one pack, so that the packs after that one cost a constant
 /// offset and a 32-bit comparison each.
 ///
-/// Its methods take `WHOLE`, the promise that the span [is whole](Span::is_whole), which removes the
-/// code for ragged edges. Whole packs are streamed, which keeps the mailboxes in the cache and makes
-/// large messages a fifth faster on an H100.
+/// Its methods take `WHOLE`, the promise that the span [is whole](Span::is_whole), which removes
+/// the code for ragged edges. Whole packs are streamed, which keeps the Lamport buffers in the
+/// cache and makes large messages a fifth faster on an H100.
 #[derive(Clone, Copy)]
 pub struct Window {
     pub start: Global<Pack>,

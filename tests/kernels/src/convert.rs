@@ -1,6 +1,6 @@
 //! Exposes the conversions that the kernels use, for comparison with `half`.
 
-use rankfold_kernels::element::Dtype;
+use rankfold_kernels::float::FloatType;
 use rankfold_kernels::{Global, Kernel, Pack, Thread};
 
 /// Each buffer holds eight elements for every thread of the grid.
@@ -16,7 +16,7 @@ pub struct Args {
     /// 16-bit results.
     pub narrowed: Global<Pack>,
     /// One of the 16-bit types.
-    pub dtype: Dtype,
+    pub dtype: FloatType,
 }
 
 /// Widens one buffer and narrows another.

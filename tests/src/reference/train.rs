@@ -88,8 +88,8 @@ pub struct OneBit {
 impl OneBit {
     /// Encodes `values` plus the `residual`, and replaces that by what is lost.
     ///
-    /// The means are summed from first to last, so a kernel's may differ in the last bit, unless the
-    /// sums are exact in `f64`.
+    /// The means are summed from first to last, so a kernel's may differ in the last bit, unless
+    /// the sums are exact in `f64`.
     pub fn encode(values: &[f32], residual: Option<&mut [f32]>) -> Self {
         let sums = with_residual(values, residual.as_deref());
         let encoded = Self::around(&sums, mean(sums.iter().copied()).unwrap_or(0.0));

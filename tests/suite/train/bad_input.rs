@@ -11,7 +11,7 @@ use rankfold::{Buffer, Device, Queue, Result, View, ViewMut, f16};
 use rankfold_tests::backend::Backend;
 use rankfold_tests::on_both;
 
-use crate::bad_input::{alias, assert_refused};
+use crate::failures::bad_input::{alias, assert_refused};
 
 /// The words of an [`Arena`], and of each of its slots.
 const WORDS: usize = 256;
@@ -42,8 +42,8 @@ impl Arena {
     fn output<T: Pod>(&self, slot: usize, len: usize) -> ViewMut<'_, T> {
         assert!(slot < WORDS / SLOT_WORDS && len * size_of::<T>() <= 4 * SLOT_WORDS);
         let address = self.words.address() + (4 * SLOT_WORDS * slot) as u64;
-        // SAFETY: the range is within the buffer, which only its own queue uses. A test waits for that
-        // queue before it drops the arena.
+        // SAFETY: the range is within the buffer, which only its own queue uses. A test waits for
+        // that queue before it drops the arena.
         unsafe { ViewMut::from_raw_parts(&self.queue, address, len).unwrap() }
     }
 

@@ -141,7 +141,8 @@ on_both! {
         };
         assert!(input.is_untouched() && from_sparse.is_untouched());
         let squatters = squatters(&queue);
-        // Many reach the threshold, then none, all as NaN, and many again. Sums of halves are exact.
+        // Many reach the threshold, then none, all as NaN, and many again. Sums of halves are
+        // exact.
         for new_factor in [4.0, 0.5, f32::NAN, -1.0] {
             let unscaled = bench.values(Fill::Halves, len);
             input.write(&unscaled);

@@ -16,7 +16,8 @@ pub const TWO_EACH: usize = TILE * (TILE + 2) + 37;
 /// Three tiles for each block, but for the last, which has one and part of another.
 const THREE_EACH: usize = TILE * (2 * TILE + 3) + 1001;
 
-/// From -1 to 1 in steps of 2^-15, so that many are equal. It is quicker than a normal distribution.
+/// From -1 to 1 in steps of 2^-15, so that many are equal. It is quicker than a normal
+/// distribution.
 pub fn uniform(bench: &mut Bench, len: usize) -> Vec<f32> {
     (0..len).map(|_| f32::from(bench.rng.i16(..)) / 32768.0).collect()
 }

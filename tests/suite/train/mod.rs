@@ -4,6 +4,7 @@ mod bad_input;
 mod bench;
 mod buckets;
 mod elementwise;
+mod gradient_sync;
 mod graphs;
 mod int8;
 mod large;

@@ -25,7 +25,8 @@ struct Step {
 type Run<'r> = &'r mut dyn for<'a> FnMut(Gradients<'a>, Scalar<'a>);
 
 impl Step {
-    /// Runs it on new gradients, checks that they are intact and any copy of them, and returns them.
+    /// Runs it on new gradients, checks that they are intact and any copy of them, and returns
+    /// them.
     fn take(self, bench: &mut Bench, layout: &Layout, fill: Fill, run: Run<'_>) -> Vec<f32> {
         with_type!(self.gradient_type, G => with_type!(self.copy_type.unwrap_or(Type::F32), C => {
             self.take_as::<G, C>(bench, layout, fill, run)
@@ -115,10 +116,10 @@ fn check_sgd<T: Float>(bench: &mut Bench, lens: &[usize], decay: f32, steps: &[S
 
 /// Each step starts the reference from the parameters as they are, and its moments run on in `f64`.
 ///
-/// After `t` steps a term of the first moment has been rounded `2t + 2` times, and one of the second
-/// `2t + 4` times, which the root halves. The rest of the update rounds under eight times. The first
-/// moment's terms can cancel, so its error is measured against the update for their magnitudes. The
-/// decay rounds twice, and the result once to `f32` and once to `T`.
+/// After `t` steps a term of the first moment has been rounded `2t + 2` times, and one of the
+/// second `2t + 4` times, which the root halves. The rest of the update rounds under eight times.
+/// The first moment's terms can cancel, so its error is measured against the update for their
+/// magnitudes. The decay rounds twice, and the result once to `f32` and once to `T`.
 fn check_adamw<T: Float>(bench: &mut Bench, lens: &[usize], settings: Settings, steps: &[Step]) {
     let ([first, second], epsilon, decay) = settings;
     let (layout, len) = (bench.scattered(lens), lens.iter().sum());

@@ -59,8 +59,8 @@ pub fn assert_exact<T: Float>(bench: &mut Bench, values: &[T], statistics: &[Sta
     assert_same_bytes(&input.read(), values, "the input");
 }
 
-/// Each is ±1, but for a few powers of two. No sum or product of up to 2^23 of them rounds, and each
-/// of them counts in the sum.
+/// Each is ±1, but for a few powers of two. No sum or product of up to 2^23 of them rounds, and
+/// each of them counts in the sum.
 pub fn exact_values<T: Float>(bench: &mut Bench, len: usize) -> Vec<T> {
     let mut values: Vec<_> =
         (0..len).map(|_| T::narrow(if bench.rng.bool() { 1.0 } else { -1.0 })).collect();

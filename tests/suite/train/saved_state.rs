@@ -7,7 +7,7 @@ use rankfold_tests::on_both;
 use rankfold_tests::reference::assert_same_bytes;
 
 use super::bench::{Bench, Fill, Tensors, check, lists};
-use crate::bad_input::assert_refused;
+use crate::failures::bad_input::assert_refused;
 
 const VERSION_1: &[u8] = include_bytes!("../../data/adamw_v1.safetensors");
 

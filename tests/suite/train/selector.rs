@@ -10,7 +10,7 @@ use rankfold_tests::reference::assert_same_bytes;
 use rankfold_tests::reference::train::Selection;
 
 use super::bench::{Bench, Fill, TILE, check, fills, lens};
-use crate::bad_input::assert_refused;
+use crate::failures::bad_input::assert_refused;
 
 /// Selects and expands, and compares all of it with the reference.
 pub fn round_trip(

@@ -29,15 +29,24 @@ pub fn listing(listing: &Listing<'_>, entries: &[EntryInfo]) -> Result<()> {
 
 /// Assembles a module into `stem.cubin`, keeps the report in `stem.txt`, and checks it.
 pub fn assembly(ptxas: &Path, ptx: &str, target: &str, stem: &Path) -> Result<()> {
-    fs::write(stem.with_extension("ptx"), ptx)?;
+    let (source, kept_report) = (stem.with_extension("ptx"), stem.with_extension("txt"));
+    if let (Ok(assembled), Ok(report)) =
+        (fs::read_to_string(&source), fs::read_to_string(&kept_report))
+        && assembled == ptx
+    {
+        return check_report(&report);
+    }
+    // There may be none. One from other PTX must not outlast a failure below.
+    let _ = fs::remove_file(&kept_report);
+    fs::write(&source, ptx)?;
     let result = Command::new(ptxas)
         .args(["--verbose", "--gpu-name", target, "--output-file"])
-        .args([stem.with_extension("cubin"), stem.with_extension("ptx")])
+        .args([stem.with_extension("cubin"), source])
         .output()
         .context("cannot run ptxas")?;
     let report = String::from_utf8_lossy(&result.stderr);
     ensure!(result.status.success(), "ptxas refused it:\n{report}");
-    fs::write(stem.with_extension("txt"), report.as_bytes())?;
+    fs::write(kept_report, report.as_bytes())?;
     check_report(&report)
 }
 
@@ -58,48 +67,12 @@ fn check_entry(lines: &[&str], entry: &EntryInfo) -> Result<()> {
     );
     let found =
         [count("bar.sync") + count("barrier.sync"), count("barrier.cluster.wait"), count("shfl.")];
-    let most = meetings_in_source(entry)?;
+    let most = entry.sync.0;
     ensure!(
         found.iter().zip(most).all(|(&found, most)| found <= most),
-        "it has {found:?} block barriers, cluster barriers and shuffles, but its source has {most:?}"
+        "it has {found:?} block barriers, cluster barriers and shuffles, but its row has {most:?}"
     );
     Ok(())
-}
-
-/// The block barriers, cluster barriers and shuffles that a kernel's source holds once unrolled. One
-/// more in the PTX is a copy, which may lie in a divergent branch and hang.
-fn meetings_in_source(entry: &EntryInfo) -> Result<[usize; 3]> {
-    // Three shuffles for each pack of a batch, and five for the row.
-    let norm = |barriers, batch: usize| [barriers, 1, 3 * batch + 5];
-    let block_reductions = |count: usize, words: usize| [2 * count, 0, 10 * count * words];
-    let (family, variant) = entry.name.rsplit_once('_').unwrap_or((entry.name, ""));
-    let words = if variant == "f64" { 2 } else { 1 };
-    Ok(match (entry.module, family) {
-        ("timing" | "border" | "support", _) => [0, 0, 0],
-        ("convergence", _) => [1, 1, 1],
-        ("reduce", "cluster_sum" | "cluster_max") => [16, 8, 40 * words],
-        ("reduce", _) => [10, 0, 61 * words],
-        ("local", _) => norm(1, if variant == "staged" { 4 } else { 2 }),
-        // Four octets for each type, and one on the slow path.
-        ("codec", "encode") => [0, 0, 3 * 15 + 5],
-        ("statistics", _) if matches!(variant, "sum" | "product") => block_reductions(1, 1),
-        ("statistics", _) | ("select", "tally") => block_reductions(1, 2),
-        ("quantize", "levels") => block_reductions(3, 2),
-        // And three shuffles for each quad.
-        ("quantize", "classify") => [6, 0, 60 + 12],
-        ("quantize", "feedback") => [0, 0, 5],
-        ("select", "histogram" | "expand") => [2, 0, 0],
-        ("select", _) => [2, 0, 10],
-        ("codec" | "steps" | "map" | "optimize" | "quantize", _) => [0, 0, 0],
-        (_, "raw" | "relay") => [2, 0, 0],
-        (_, "coded") => [9, 0, 5 * 3],
-        (_, "one_shot" | "two_shot" | "gather" | "scatter") => [3, 0, 0],
-        (_, "pull" | "pull_staged") => [5, 0, 0],
-        (_, "norm_exchange" | "agree") => [1, 0, 0],
-        (_, "norm_one_shot") => norm(4, 1),
-        (_, "norm_two_shot" | "norm_finish") => norm(4, variant.parse().unwrap_or(2)),
-        _ => bail!("its barriers and shuffles are not listed in the audit"),
-    })
 }
 
 /// Reads `.param .u64 name` and `.param .align 8 .b8 name[24]`.

@@ -22,7 +22,7 @@ pub const TARGETS: [&str; 2] = ["sm_80", "sm_90"];
 pub struct Source {
     package: &'static str,
     features: &'static str,
-    entries: &'static [EntryInfo],
+    entries: fn() -> Vec<EntryInfo>,
     /// Holds `TARGET/MODULE.ptx`, and nothing else.
     out_dir: &'static str,
 }
@@ -31,13 +31,17 @@ pub const CRATES: [Source; 2] = [
     Source {
         package: "rankfold-kernels",
         features: "entries",
-        entries: rankfold_kernels::catalog::ENTRIES,
+        entries: || {
+            let mut entries = Vec::new();
+            rankfold_kernels::catalog::for_each_entry(|entry| entries.push(*entry));
+            entries
+        },
         out_dir: "host/ptx",
     },
     Source {
         package: "rankfold-test-kernels",
         features: "",
-        entries: rankfold_test_kernels::ENTRIES,
+        entries: || rankfold_test_kernels::ENTRIES.to_vec(),
         out_dir: "tests/kernels/ptx",
     },
 ];
@@ -52,26 +56,33 @@ pub fn build(check: bool) -> Result<()> {
         }
     };
     for source in &CRATES {
-        for target in TARGETS {
-            let text = compile::to_ptx(source, target)?;
-            let listing = Listing::parse(&text);
-            audit::listing(&listing, source.entries)
-                .with_context(|| format!("{} for {target}", source.package))?;
-            let dir = root().join(source.out_dir).join(target);
-            let mut files = BTreeMap::new();
-            for (module, ptx) in listing.modules(source.entries) {
-                if let Some(ptxas) = &ptxas {
-                    let stem = scratch(&format!("ptx/{target}"))?.join(module);
-                    audit::assembly(ptxas, &ptx, target, &stem)
-                        .with_context(|| format!("module {module} for {target}"))?;
-                }
-                files.insert(dir.join(format!("{module}.ptx")), ptx);
-            }
-            if check { compare(&dir, &files)? } else { replace(&dir, &files)? }
-        }
+        std::thread::scope(|scope| {
+            let ptxas = ptxas.as_deref();
+            let builds =
+                TARGETS.map(|target| scope.spawn(move || build_one(source, target, ptxas, check)));
+            builds.into_iter().try_for_each(|build| build.join().expect("a build does not panic"))
+        })?;
     }
     eprintln!("the PTX is {}", if check { "up to date" } else { "written" });
     Ok(())
+}
+
+fn build_one(source: &Source, target: &str, ptxas: Option<&Path>, check: bool) -> Result<()> {
+    let (text, entries) = (compile::to_ptx(source, target)?, (source.entries)());
+    let listing = Listing::parse(&text);
+    audit::listing(&listing, &entries)
+        .with_context(|| format!("{} for {target}", source.package))?;
+    let dir = root().join(source.out_dir).join(target);
+    let mut files = BTreeMap::new();
+    for (module, ptx) in listing.modules(&entries) {
+        if let Some(ptxas) = ptxas {
+            let stem = scratch(&format!("ptx/{target}"))?.join(module);
+            audit::assembly(ptxas, &ptx, target, &stem)
+                .with_context(|| format!("module {module} for {target}"))?;
+        }
+        files.insert(dir.join(format!("{module}.ptx")), ptx);
+    }
+    if check { compare(&dir, &files) } else { replace(&dir, &files) }
 }
 
 fn compare(dir: &Path, files: &BTreeMap<PathBuf, String>) -> Result<()> {

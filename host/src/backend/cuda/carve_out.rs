@@ -1,26 +1,27 @@
 //! The split of a multiprocessor's memory into L1 cache and shared memory.
 //!
 //! A launch asks for enough shared memory to fill a multiprocessor with its blocks. It joins any
-//! that has so much, and its preferred split applies only to an empty one. So blocks that wait for a
-//! peer keep the split that they found. If that has little shared memory everywhere, a launch that
-//! asks for more waits, with all launches behind it, for ranks that may be waiting for those.
+//! that has so much, and its preferred split applies only to an empty one. So blocks that wait for
+//! a peer keep the split that they found. If that has little shared memory everywhere, a launch
+//! that asks for more waits, with all launches behind it, for ranks that may be waiting for those.
 //!
-//! This is what Hopper GPUs were seen to do; no document says it. The cure is that every kernel which
-//! can come first prefers the most shared memory.
+//! This is what Hopper GPUs were seen to do; no document says it. The cure is that every kernel
+//! which can come first prefers the most shared memory.
 
 use std::sync::Arc;
 
+use super::bindings::{
+    CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT as PREFERRED_CARVEOUT,
+    CU_FUNC_CACHE_PREFER_NONE as PREFER_NONE, CU_FUNC_CACHE_PREFER_SHARED as PREFER_SHARED,
+    CUfunc_cache,
+};
 use super::driver::call;
 use super::gpu::CudaGpu;
 use crate::backend::Symbol;
 use crate::{Result, lock};
 
-const PREFER_NONE: i32 = 0;
-const PREFER_SHARED: i32 = 1;
-
 /// Makes one kernel prefer the most shared memory. The collectives are no slower for it on an H100.
 pub(super) fn prefer_shared(gpu: &CudaGpu, symbol: Symbol) -> Result<()> {
-    const PREFERRED_CARVEOUT: i32 = 9;
     const PERCENT: i32 = 100;
     let _bound = gpu.bind();
     // SAFETY: functions are never unloaded.
@@ -60,11 +61,11 @@ impl Drop for Hold {
 
 /// Whether the context preferred `old`, and now prefers `new`. The calls fail only in a broken
 /// context, which the next launch reports.
-fn replace(gpu: &CudaGpu, old: i32, new: i32) -> bool {
+fn replace(gpu: &CudaGpu, old: CUfunc_cache, new: CUfunc_cache) -> bool {
     let (driver, mut current) = (gpu.driver, new);
     // SAFETY: the context is current, and the pointer is to a local.
     gpu.beside_any_capture(|| unsafe {
-        (driver.cuCtxGetCacheConfig)(&raw mut current);
-        current == old && (driver.cuCtxSetCacheConfig)(new) == 0
+        driver.cuCtxGetCacheConfig(&raw mut current);
+        current == old && driver.cuCtxSetCacheConfig(new) == 0
     })
 }

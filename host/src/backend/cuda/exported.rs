@@ -2,11 +2,17 @@
 //! outlives a process that dies while a peer still writes to it.
 
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::ptr;
 use std::sync::Arc;
 
 use rustix::io::{FdFlags, fcntl_setfd};
 
-use super::driver::{Access, POSIX_DESCRIPTOR, Properties, call};
+use super::bindings::{
+    CU_MEM_ALLOC_GRANULARITY_MINIMUM as MINIMUM, CU_MEM_ALLOCATION_TYPE_PINNED,
+    CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR as POSIX_DESCRIPTOR, CU_MEMHOSTREGISTER_DEVICEMAP,
+    CU_MEMHOSTREGISTER_PORTABLE, CUmemAllocationProp,
+};
+use super::driver::{call, location_of, read_write_from};
 use super::gpu::CudaGpu;
 use crate::backend::Imported;
 use crate::backend::memory_file::{self, MappedFile};
@@ -33,15 +39,12 @@ pub(super) fn export(gpu: &CudaGpu, link: Link, bytes: usize) -> Result<OwnedFd>
     let (mut memory, mut descriptor) = (0, -1);
     // SAFETY: the pointers are to locals. The descriptor is new, and keeps the memory alive.
     let file = unsafe {
-        call!(
-            driver,
-            cuMemCreate(&raw mut memory, bytes, &Properties::exportable_on(gpu.id()), 0)
-        )?;
+        call!(driver, cuMemCreate(&raw mut memory, bytes, &exportable_on(gpu), 0))?;
         let exported = call!(
             driver,
-            cuMemExportToShareableHandle(&raw mut descriptor, memory, POSIX_DESCRIPTOR, 0)
+            cuMemExportToShareableHandle((&raw mut descriptor).cast(), memory, POSIX_DESCRIPTOR, 0)
         );
-        (driver.cuMemRelease)(memory);
+        driver.cuMemRelease(memory);
         exported.map(|()| OwnedFd::from_raw_fd(descriptor))?
     };
     // It fails only for a descriptor that is not open.
@@ -65,7 +68,7 @@ pub(super) fn import(
 impl DeviceRange {
     fn new(gpu: &Arc<CudaGpu>, file: BorrowedFd<'_>, bytes: usize) -> Result<Self> {
         let (driver, mut address, mut memory) = (gpu.driver, 0, 0);
-        let descriptor = file.as_raw_fd() as usize;
+        let descriptor = ptr::without_provenance_mut(file.as_raw_fd() as usize);
         // SAFETY: the pointers are to locals, and each call works on what the one before made. The
         // driver refuses to map more than the memory holds, and a mapping keeps it alive.
         unsafe {
@@ -76,10 +79,10 @@ impl DeviceRange {
                 cuMemImportFromShareableHandle(&raw mut memory, descriptor, POSIX_DESCRIPTOR)
             )?;
             let mapped = call!(driver, cuMemMap(address, bytes, 0, memory, 0));
-            (driver.cuMemRelease)(memory);
+            driver.cuMemRelease(memory);
             range.is_mapped = mapped.is_ok();
             mapped?;
-            call!(driver, cuMemSetAccess(address, bytes, &Access::read_write_from(gpu.id()), 1))?;
+            call!(driver, cuMemSetAccess(address, bytes, &read_write_from(gpu.id()), 1))?;
             Ok(range)
         }
     }
@@ -97,16 +100,16 @@ impl Drop for DeviceRange {
         // SAFETY: we made the range, and no kernel of ours uses it any more.
         unsafe {
             if self.is_mapped {
-                (driver.cuMemUnmap)(self.address, self.bytes);
+                driver.cuMemUnmap(self.address, self.bytes);
             }
-            (driver.cuMemAddressFree)(self.address, self.bytes);
+            driver.cuMemAddressFree(self.address, self.bytes);
         }
     }
 }
 
 impl PinnedFile {
     fn new(gpu: &Arc<CudaGpu>, file: MappedFile, bytes: usize) -> Result<Self> {
-        const PORTABLE_AND_MAPPED: u32 = 0b11;
+        const PORTABLE_AND_MAPPED: u32 = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: the file stays mapped until it is unregistered, and the pointer is to a local.
         unsafe {
             call!(gpu.driver, cuMemHostRegister_v2(file.start(), bytes, PORTABLE_AND_MAPPED))?;
@@ -130,14 +133,22 @@ impl Drop for PinnedFile {
     fn drop(&mut self) {
         let _bound = self.gpu.bind();
         // SAFETY: we registered the file, and no kernel of ours uses it any more.
-        unsafe { (self.gpu.driver.cuMemHostUnregister)(self.file.start()) };
+        unsafe { self.gpu.driver.cuMemHostUnregister(self.file.start()) };
+    }
+}
+
+fn exportable_on(gpu: &CudaGpu) -> CUmemAllocationProp {
+    CUmemAllocationProp {
+        type_: CU_MEM_ALLOCATION_TYPE_PINNED,
+        requestedHandleTypes: POSIX_DESCRIPTOR,
+        location: location_of(gpu.id()),
+        ..Default::default()
     }
 }
 
 /// The context is current.
 fn whole_pages(gpu: &CudaGpu, bytes: usize) -> Result<usize> {
-    const MINIMUM: i32 = 0;
-    let (mut page, properties) = (1, Properties::exportable_on(gpu.id()));
+    let (mut page, properties) = (1, exportable_on(gpu));
     // SAFETY: the pointers are to locals.
     unsafe {
         call!(gpu.driver, cuMemGetAllocationGranularity(&raw mut page, &properties, MINIMUM))?

@@ -3,37 +3,37 @@
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::env;
 use std::sync::{Arc, Mutex};
+use std::{env, ptr};
 
 use cust::context::Context;
 use cust::device::DeviceAttribute;
 use cust::error::CudaError;
 use rankfold_kernels::{EntryInfo, warp};
 
+use super::bindings::{
+    CU_MEM_ALLOCATION_TYPE_PINNED, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD as RELEASE_THRESHOLD,
+    CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES as ALLOW_INTERNAL_DEPENDENCIES,
+    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL as DEVICE_ORDINAL, CU_STREAM_CAPTURE_MODE_RELAXED,
+    CUcontext, CUfunction, CUmemPoolHandle_st, CUmemPoolProps,
+};
 use super::carve_out::{self, Hold, Holds};
-use super::driver::{Access, Driver, Handle, Properties, call, out_of_memory};
+use super::driver::{Driver, Handle, call, location_of, out_of_memory, read_write_from};
 use super::module::Module;
 use super::stream::CudaStream;
-use crate::backend::{Gpu, Info, Resources, Stream, Symbol};
-use crate::queue::Kept;
-use crate::retired::Retired;
-use crate::{Error, Ptx, Result, lock, ptx};
+use crate::backend::{Gpu, Info, KeepAlive, Resources, Stream, Symbol, ptx};
+use crate::{Error, Ptx, Result, lock};
 
 /// Freed memory beyond this goes back to the system at the next wait.
 const POOL_RESERVE_BYTES: u64 = 64 << 20;
-
-/// The mode of capture that forbids no call on other streams.
-pub(super) const RELAXED: i32 = 2;
 
 pub(crate) struct CudaGpu {
     pub(super) driver: &'static Driver,
     context: Context,
     device: cust::device::Device,
     /// Our own, so that its settings and peer mappings do not touch the application's memory.
-    pub(super) pool: Handle,
+    pub(super) pool: Handle<CUmemPoolHandle_st>,
     info: Info,
-    retired: Retired,
     pub(super) holds: Mutex<Holds>,
     /// The newest generation of PTX to load.
     target: u32,
@@ -47,12 +47,9 @@ pub(crate) fn count() -> Result<usize> {
     Ok(cust::device::Device::num_devices().map_err(failed("cuDeviceGetCount"))? as usize)
 }
 
-pub(crate) fn open(ordinal: usize) -> Result<Arc<CudaGpu>> {
-    static OPEN: Mutex<BTreeMap<usize, Arc<CudaGpu>>> = Mutex::new(BTreeMap::new());
-    match lock(&OPEN).entry(ordinal) {
-        Entry::Occupied(known) => Ok(Arc::clone(known.get())),
-        Entry::Vacant(place) => Ok(Arc::clone(place.insert(Arc::new(CudaGpu::new(ordinal)?)))),
-    }
+/// Call it once for each ordinal: the GPU's context, pool and modules are never given back.
+pub(crate) fn open(ordinal: usize) -> Result<Arc<dyn Gpu>> {
+    Ok(Arc::new(CudaGpu::new(ordinal)?))
 }
 
 impl CudaGpu {
@@ -77,14 +74,14 @@ impl CudaGpu {
             ptx::embedded("any_world").pick(ptx_limit(capability)?).map_err(|needed| {
                 Error::GpuTooOld { device: format!("GPU {ordinal} ({model})"), capability, needed }
             })?;
-        let mut uuid = [0; 16];
+        let mut uuid = Default::default();
         // SAFETY: the pointer is to a local.
         unsafe { call!(driver, cuDeviceGetUuid_v2(&raw mut uuid, device.as_raw()))? };
         let info = Info {
             name: format!("GPU {ordinal} ({model}, sm_{target} PTX)"),
             machine: 0,
             ordinal,
-            uuid,
+            uuid: bytemuck::cast(uuid.bytes),
             resources: Resources {
                 multiprocessors: attribute(DeviceAttribute::MultiprocessorCount)?,
                 // The least of any generation.
@@ -106,7 +103,6 @@ impl CudaGpu {
             pool,
             info,
             target,
-            retired: Retired::default(),
             holds: Mutex::default(),
             modules: Mutex::default(),
         })
@@ -122,8 +118,8 @@ impl CudaGpu {
         self.device.as_raw()
     }
 
-    pub(super) fn context(&self) -> Handle {
-        Handle(self.context.as_raw().cast())
+    pub(super) fn context(&self) -> CUcontext {
+        self.context.as_raw().cast()
     }
 
     /// Makes this GPU's context current until the result is dropped.
@@ -134,7 +130,7 @@ impl CudaGpu {
             binding.previous = None;
         } else {
             // SAFETY: the context is never released. If this fails, so does the call it is for.
-            unsafe { (self.driver.cuCtxSetCurrent)(self.context()) };
+            unsafe { self.driver.cuCtxSetCurrent(self.context()) };
         }
         binding
     }
@@ -142,9 +138,9 @@ impl CudaGpu {
     /// Runs calls that a drop can make at any time. In the default mode they would fail during the
     /// caller's capture of another stream, and spoil it.
     pub(super) fn beside_any_capture<R>(&self, calls: impl FnOnce() -> R) -> R {
-        let (mut mode, _bound) = (RELAXED, self.bind());
+        let (mut mode, _bound) = (CU_STREAM_CAPTURE_MODE_RELAXED, self.bind());
         // SAFETY: the pointer is to a local.
-        let mut swap = || unsafe { (self.driver.cuThreadExchangeStreamCaptureMode)(&raw mut mode) };
+        let mut swap = || unsafe { self.driver.cuThreadExchangeStreamCaptureMode(&raw mut mode) };
         swap();
         let result = calls();
         swap();
@@ -155,10 +151,6 @@ impl CudaGpu {
 impl Gpu for CudaGpu {
     fn info(&self) -> &Info {
         &self.info
-    }
-
-    fn retired(&self) -> &Retired {
-        &self.retired
     }
 
     fn create_stream(self: Arc<Self>) -> Result<Box<dyn Stream>> {
@@ -204,7 +196,7 @@ impl Gpu for CudaGpu {
         carve_out::prefer_shared(self, symbol)
     }
 
-    fn share_among_ranks(self: Arc<Self>) -> Kept {
+    fn share_among_ranks(self: Arc<Self>) -> KeepAlive {
         Arc::new(Hold::new(self))
     }
 
@@ -218,41 +210,40 @@ impl Gpu for CudaGpu {
 
     fn reach(&self, peer: &dyn Gpu) -> bool {
         let Some(peer) = (peer as &dyn Any).downcast_ref::<Self>() else { return false };
-        let (access, _bound) = (Access::read_write_from(self.id()), peer.bind());
+        let (access, _bound) = (read_write_from(self.id()), peer.bind());
         // SAFETY: the pool is never destroyed, and the pointer is to a local.
-        unsafe { (self.driver.cuMemPoolSetAccess)(peer.pool, &access, 1) == 0 }
+        unsafe { self.driver.cuMemPoolSetAccess(peer.pool.0, &access, 1) == 0 }
     }
 
     fn locate(&self, address: u64) -> Option<usize> {
-        const DEVICE_ORDINAL: i32 = 9;
         let _bound = self.bind();
         let mut ordinal = -1i32;
         // SAFETY: this attribute is an `int`, and any address may be asked about.
         unsafe {
-            (self.driver.cuPointerGetAttribute)((&raw mut ordinal).cast(), DEVICE_ORDINAL, address);
+            self.driver.cuPointerGetAttribute((&raw mut ordinal).cast(), DEVICE_ORDINAL, address);
         }
         usize::try_from(ordinal).ok()
     }
 }
 
-impl From<Symbol> for Handle {
+impl From<Symbol> for CUfunction {
     fn from(Symbol(address): Symbol) -> Self {
-        Self(std::ptr::with_exposed_provenance_mut(address))
+        ptr::with_exposed_provenance_mut(address)
     }
 }
 
 /// Restores the calling thread's context when dropped.
 pub(super) struct Binding {
     driver: &'static Driver,
-    previous: Option<Handle>,
+    previous: Option<CUcontext>,
 }
 
 impl Binding {
     #[inline]
     fn of_current(driver: &'static Driver) -> Self {
-        let mut current = Handle::NULL;
+        let mut current = ptr::null_mut();
         // SAFETY: the pointer is to a local.
-        unsafe { (driver.cuCtxGetCurrent)(&raw mut current) };
+        unsafe { driver.cuCtxGetCurrent(&raw mut current) };
         Self { driver, previous: Some(current) }
     }
 }
@@ -262,25 +253,28 @@ impl Drop for Binding {
     fn drop(&mut self) {
         if let Some(previous) = self.previous {
             // SAFETY: this context, or none, was current a moment ago.
-            unsafe { (self.driver.cuCtxSetCurrent)(previous) };
+            unsafe { self.driver.cuCtxSetCurrent(previous) };
         }
     }
 }
 
 /// Freeing from a pool never waits for the GPU, where `cuMemFree` would wait for a spinning rank.
-fn create_pool(driver: &Driver, device: i32) -> Result<Handle> {
-    const ALLOW_INTERNAL_DEPENDENCIES: i32 = 3;
-    const RELEASE_THRESHOLD: i32 = 4;
-    let (mut pool, off, reserve) = (Handle::NULL, 0i32, POOL_RESERVE_BYTES);
+fn create_pool(driver: &Driver, device: i32) -> Result<Handle<CUmemPoolHandle_st>> {
+    let (mut pool, mut off, mut reserve) = (ptr::null_mut(), 0i32, POOL_RESERVE_BYTES);
+    let properties = CUmemPoolProps {
+        allocType: CU_MEM_ALLOCATION_TYPE_PINNED,
+        location: location_of(device),
+        ..Default::default()
+    };
     // SAFETY: the pointers are to locals of the types that the attributes have.
     unsafe {
-        call!(driver, cuMemPoolCreate(&raw mut pool, &Properties::on(device)))?;
+        call!(driver, cuMemPoolCreate(&raw mut pool, &properties))?;
         // Reusing memory by making one rank's stream wait for another's could deadlock them.
-        let off = (&raw const off).cast();
+        let off = (&raw mut off).cast();
         call!(driver, cuMemPoolSetAttribute(pool, ALLOW_INTERNAL_DEPENDENCIES, off))?;
-        call!(driver, cuMemPoolSetAttribute(pool, RELEASE_THRESHOLD, (&raw const reserve).cast()))?;
+        call!(driver, cuMemPoolSetAttribute(pool, RELEASE_THRESHOLD, (&raw mut reserve).cast()))?;
     }
-    Ok(pool)
+    Ok(Handle(pool))
 }
 
 /// `RANKFOLD_PTX=sm_80` makes a newer GPU run the older PTX.

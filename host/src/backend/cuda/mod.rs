@@ -1,14 +1,15 @@
 //! The CUDA back end. Every driver call is in this folder.
 
+#[rustfmt::skip]
+mod bindings;
 mod carve_out;
 mod driver;
 mod exported;
 mod gpu;
 mod host_word;
-pub(crate) mod interop;
 mod module;
 #[cfg(feature = "nccl")]
-pub(crate) mod nccl;
+pub(super) mod nccl;
 mod per_thread;
 mod pinned;
 mod stream;
@@ -16,3 +17,4 @@ mod stream;
 pub(crate) mod timing;
 
 pub(crate) use gpu::{count, open};
+pub(crate) use stream::adopt;

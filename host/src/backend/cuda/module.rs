@@ -1,7 +1,9 @@
 //! A PTX module that the driver has compiled and loaded. It is never unloaded.
 
 use std::ffi::CString;
+use std::ptr;
 
+use super::bindings::{CU_JIT_SPLIT_COMPILE, CUDA_SUCCESS, CUmod_st};
 use super::driver::{Driver, Handle, call};
 use super::gpu::failed;
 use crate::backend::Symbol;
@@ -10,23 +12,23 @@ use crate::{Error, Result};
 pub(super) enum Module {
     Serial(cust::module::Module),
     /// Compiled on all cores, which `cust` has no option for.
-    Parallel(Handle),
+    Parallel(Handle<CUmod_st>),
 }
 
 impl Module {
     /// Loads into the current context.
     pub fn load(driver: &Driver, text: &str) -> Result<Self> {
-        const SPLIT_COMPILE: i32 = 34;
-        const ALL_CORES: usize = 0;
+        // An option's value is a number in the place of a pointer, and 0 means all cores.
+        let (mut option, mut all_cores) = (CU_JIT_SPLIT_COMPILE, ptr::null_mut());
         let source = CString::new(text).map_err(|_| Error::invalid("ptx", "binary", "text"))?;
-        let mut module = Handle::NULL;
+        let mut module = ptr::null_mut();
         let is_loaded = driver.version >= 13_000
             // SAFETY: the text ends in a null, and there is one option with its value.
             && unsafe {
-                (driver.cuModuleLoadDataEx)(&raw mut module, source.as_ptr(), 1, &SPLIT_COMPILE, [ALL_CORES].as_mut_ptr())
-            } == 0;
+                driver.cuModuleLoadDataEx(&raw mut module, source.as_ptr().cast(), 1, &mut option, &mut all_cores)
+            } == CUDA_SUCCESS;
         if is_loaded {
-            return Ok(Self::Parallel(module));
+            return Ok(Self::Parallel(Handle(module)));
         }
         let module = cust::module::Module::from_ptx_cstr(&source, &[]);
         module.map(Self::Serial).map_err(failed("cuModuleLoadDataEx"))
@@ -39,12 +41,13 @@ impl Module {
                 Ok(Symbol(function.to_raw().expose_provenance()))
             }
             Self::Parallel(module) => {
-                let (name, mut function) = (CString::new(name).unwrap_or_default(), Handle::NULL);
+                let (name, mut function) =
+                    (CString::new(name).unwrap_or_default(), ptr::null_mut());
                 // SAFETY: the module is loaded, and the name ends in a null.
                 unsafe {
-                    call!(driver, cuModuleGetFunction(&raw mut function, *module, name.as_ptr()))?
+                    call!(driver, cuModuleGetFunction(&raw mut function, module.0, name.as_ptr()))?
                 };
-                Ok(Symbol(function.0.expose_provenance()))
+                Ok(Symbol(function.expose_provenance()))
             }
         }
     }

@@ -1,31 +1,29 @@
 //! NCCL, loaded at run time. Its communicators do not block, so that every wait has our deadline.
 
-use std::any::Any;
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_void};
 use std::path::Path;
 use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rankfold_kernels::element::Dtype;
-use rankfold_kernels::fold::Fold;
+use rankfold_kernels::reduce_op::ReduceOp;
 
+use super::bindings::{CUstream, CUstream_st};
 use super::driver::Handle;
 use super::gpu::CudaGpu;
-use super::per_thread;
 use super::stream::CudaStream;
-use crate::{Error, Queue, Result};
+use crate::backend::network::{NcclFailure, Network, Rail, Step, StepKind, UniqueId};
+use crate::backend::{KeepAlive, Stream};
+use crate::{Error, Result};
+
+/// `ncclComm_t`.
+type Comm = *mut c_void;
 
 /// Older releases tie a call that does not block to its thread, or block in it all the same.
 const OLDEST_VERSION: i32 = 22_700;
 /// The release whose configuration is the one below.
 const CONFIG_VERSION: i32 = 22_600;
 const IN_PROGRESS: i32 = 7;
-
-/// `ncclUniqueId`.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub(crate) struct UniqueId(pub [u8; 128]);
 
 /// `ncclConfig_t`. Later versions go by its size.
 #[repr(C)]
@@ -38,44 +36,6 @@ struct Config {
     network: *const c_char,
     split_share: i32,
     traffic_class: i32,
-}
-
-/// One of NCCL's collectives, on device addresses.
-#[derive(Clone, Copy)]
-pub(crate) enum Step {
-    /// In place.
-    AllReduce {
-        address: u64,
-        bytes: usize,
-        dtype: Dtype,
-        fold: Fold,
-    },
-    /// `bytes` is the output's size.
-    ReduceScatter {
-        input: u64,
-        output: u64,
-        bytes: usize,
-        dtype: Dtype,
-        fold: Fold,
-    },
-    Broadcast {
-        input: u64,
-        output: u64,
-        bytes: usize,
-        root: usize,
-    },
-    /// Of `u32`, in place.
-    MaxWords {
-        address: u64,
-        words: usize,
-    },
-}
-
-/// Why a call did not end well.
-#[derive(Clone, Copy)]
-pub(crate) enum Trouble {
-    GaveUp,
-    Code(i32),
 }
 
 macro_rules! entry_points {
@@ -100,30 +60,28 @@ entry_points! {
     ncclGetVersion(*mut i32) -> i32;
     ncclGetErrorString(i32) -> *const c_char;
     ncclGetUniqueId(*mut UniqueId) -> i32;
-    ncclCommInitRankConfig(*mut Handle, i32, UniqueId, i32, *mut Config) -> i32;
-    ncclCommGetAsyncError(Handle, *mut i32) -> i32;
-    ncclCommFinalize(Handle) -> i32;
-    ncclCommDestroy(Handle) -> i32;
-    ncclCommAbort(Handle) -> i32;
+    ncclCommInitRankConfig(*mut Comm, i32, UniqueId, i32, *mut Config) -> i32;
+    ncclCommGetAsyncError(Comm, *mut i32) -> i32;
+    ncclCommFinalize(Comm) -> i32;
+    ncclCommDestroy(Comm) -> i32;
+    ncclCommAbort(Comm) -> i32;
     ncclGroupStart() -> i32;
     ncclGroupEnd() -> i32;
-    ncclAllReduce(u64, u64, usize, i32, i32, Handle, Handle) -> i32;
-    ncclReduceScatter(u64, u64, usize, i32, i32, Handle, Handle) -> i32;
-    ncclBroadcast(u64, u64, usize, i32, i32, Handle, Handle) -> i32;
+    ncclAllReduce(u64, u64, usize, i32, i32, Comm, CUstream) -> i32;
+    ncclReduceScatter(u64, u64, usize, i32, i32, Comm, CUstream) -> i32;
+    ncclBroadcast(u64, u64, usize, i32, i32, Comm, CUstream) -> i32;
 }
 
-/// One rank of NCCL's, on one queue. It is leaked unless it is closed or aborted.
-pub(crate) struct Rail {
+struct NcclRail {
     nccl: Nccl,
-    comm: Handle,
+    comm: Handle<c_void>,
     gpu: Arc<CudaGpu>,
-    stream: Handle,
-    _queue: Queue,
+    stream: Handle<CUstream_st>,
+    _stream_owner: KeepAlive,
 }
 
 impl Nccl {
-    /// Also checks that NCCL can run on `queue`.
-    pub fn load(path: Option<&Path>, queue: &Queue) -> Result<Self> {
+    pub fn load(path: Option<&Path>, stream: &dyn Stream) -> Result<Self> {
         // It overrides our setting, and a dead peer could then block a call for ever.
         const BLOCKING: &str = "NCCL_COMM_BLOCKING";
         if let Some(value) =
@@ -148,27 +106,45 @@ impl Nccl {
                 reason: format!("{} is version {version}", path.display()),
             });
         }
-        cuda_stream(queue).map(|_| nccl)
+        CudaStream::of(stream)?;
+        // NCCL launches from threads of its own.
+        if stream.is_per_thread() {
+            let expected = "another, on several machines";
+            return Err(Error::invalid("stream", "the per-thread default", expected));
+        }
+        Ok(nccl)
     }
 
-    /// This starts listening on the network, until the id's ranks have all come.
-    pub fn unique_id(self) -> Result<UniqueId> {
+    fn error(self, call: &'static str, failure: NcclFailure) -> Error {
+        let cause = match failure {
+            NcclFailure::GaveUp => "the other machines did not answer in time".into(),
+            NcclFailure::Code(code) => {
+                // SAFETY: it gives a static C string for any code.
+                unsafe { CStr::from_ptr((self.ncclGetErrorString)(code)) }.to_string_lossy()
+            }
+        };
+        Error::Driver { call, cause: format!("{cause} (NCCL_DEBUG=WARN says more)") }
+    }
+}
+
+impl Network for Nccl {
+    fn unique_id(&self) -> Result<UniqueId> {
         let mut id = UniqueId([0; 128]);
         // SAFETY: the pointer is to a local.
         match unsafe { (self.ncclGetUniqueId)(&raw mut id) } {
             0 => Ok(id),
-            code => Err(self.error("ncclGetUniqueId", Trouble::Code(code))),
+            code => Err(self.error("ncclGetUniqueId", NcclFailure::Code(code))),
         }
     }
 
-    /// Waits for the other ranks, until `gives_up`.
-    pub fn connect(
-        self,
-        queue: &Queue,
+    fn connect(
+        &self,
+        stream: &dyn Stream,
+        owner: KeepAlive,
         id: UniqueId,
         (rank, world): (usize, usize),
-        gives_up: impl Fn() -> bool,
-    ) -> Result<Rail> {
+        gives_up: &dyn Fn() -> bool,
+    ) -> Result<Box<dyn Rail>> {
         const UNSET: i32 = i32::MIN;
         let mut config = Config {
             size: size_of::<Config>(),
@@ -180,8 +156,8 @@ impl Nccl {
             split_share: UNSET,
             traffic_class: UNSET,
         };
-        let CudaStream { gpu, handle: stream, .. } = cuda_stream(queue)?;
-        let (mut comm, _bound) = (Handle::NULL, gpu.bind());
+        let CudaStream { gpu, handle: stream, .. } = CudaStream::of(stream)?;
+        let (mut comm, _bound) = (ptr::null_mut(), gpu.bind());
         // SAFETY: the pointers are to locals, which it reads or writes before it returns.
         let code = unsafe {
             (self.ncclCommInitRankConfig)(
@@ -192,78 +168,39 @@ impl Nccl {
                 &raw mut config,
             )
         };
-        let rail =
-            Rail { nccl: self, comm, gpu: Arc::clone(gpu), stream: *stream, _queue: queue.clone() };
-        let Err(trouble) = rail.settle(code, gives_up) else { return Ok(rail) };
-        if comm != Handle::NULL {
+        let rail = Box::new(NcclRail {
+            nccl: *self,
+            comm: Handle(comm),
+            gpu: Arc::clone(gpu),
+            stream: Handle(stream.0),
+            _stream_owner: owner,
+        });
+        let Err(failure) = rail.settle(code, gives_up) else { return Ok(rail) };
+        if !comm.is_null() {
             // It can take as long as NCCL's own attempts to connect.
             drop(std::thread::Builder::new().spawn(|| rail.abort()));
         }
-        Err(self.error("ncclCommInitRankConfig", trouble))
-    }
-
-    fn error(self, call: &'static str, trouble: Trouble) -> Error {
-        let cause = match trouble {
-            Trouble::GaveUp => "the other machines did not answer in time".into(),
-            Trouble::Code(code) => {
-                // SAFETY: it gives a static C string for any code.
-                unsafe { CStr::from_ptr((self.ncclGetErrorString)(code)) }.to_string_lossy()
-            }
-        };
-        Error::Driver { call, cause: format!("{cause} (NCCL_DEBUG=WARN says more)") }
+        Err(self.error("ncclCommInitRankConfig", failure))
     }
 }
 
-impl Rail {
-    /// Enqueues the steps as one group, unless it `gives_up` first.
-    ///
-    /// # Safety
-    /// Their memory is live whenever they run, and no call has failed.
-    pub unsafe fn enqueue(
+impl Rail for NcclRail {
+    unsafe fn enqueue(
         &mut self,
         steps: &[Step],
-        gives_up: impl Fn() -> bool,
-    ) -> Result<(), Trouble> {
-        const BYTES: i32 = 1;
-        const WORDS: i32 = 3;
-        let (Self { nccl, comm, stream, .. }, _bound) = (&*self, self.gpu.bind());
-        let len = |bytes: usize, dtype: Dtype| bytes / dtype.bytes();
+        gives_up: &dyn Fn() -> bool,
+    ) -> Result<(), NcclFailure> {
+        let (nccl, comm, stream, _bound) = (self.nccl, self.comm.0, self.stream.0, self.gpu.bind());
         // SAFETY: the communicator is live, and the caller vouches for the memory.
         let code = unsafe {
             let mut codes = vec![(nccl.ncclGroupStart)()];
-            codes.extend(steps.iter().map(|step| match *step {
-                Step::AllReduce { address, bytes, dtype, fold } => (nccl.ncclAllReduce)(
-                    address,
-                    address,
-                    len(bytes, dtype),
-                    type_code(dtype),
-                    op_code(fold),
-                    *comm,
-                    *stream,
-                ),
-                Step::ReduceScatter { input, output, bytes, dtype, fold } => {
-                    (nccl.ncclReduceScatter)(
-                        input,
-                        output,
-                        len(bytes, dtype),
-                        type_code(dtype),
-                        op_code(fold),
-                        *comm,
-                        *stream,
-                    )
-                }
-                Step::Broadcast { input, output, bytes, root } => {
-                    (nccl.ncclBroadcast)(input, output, bytes, BYTES, root as i32, *comm, *stream)
-                }
-                Step::MaxWords { address, words } => (nccl.ncclAllReduce)(
-                    address,
-                    address,
-                    words,
-                    WORDS,
-                    op_code(Fold::Max),
-                    *comm,
-                    *stream,
-                ),
+            codes.extend(steps.iter().map(|&Step { kind, input, output, len, data_type }| {
+                let (call, op_or_root) = match kind {
+                    StepKind::AllReduce(op) => (nccl.ncclAllReduce, op_code(op)),
+                    StepKind::ReduceScatter(op) => (nccl.ncclReduceScatter, op_code(op)),
+                    StepKind::Broadcast { root } => (nccl.ncclBroadcast, root as i32),
+                };
+                call(input, output, len, data_type, op_or_root, comm, stream)
             }));
             codes.push((nccl.ncclGroupEnd)());
             codes.into_iter().find(|code| ![0, IN_PROGRESS].contains(code))
@@ -271,37 +208,36 @@ impl Rail {
         self.settle(code.unwrap_or(IN_PROGRESS), gives_up)
     }
 
-    /// An error that NCCL's own threads have met.
-    pub fn trouble(&self) -> Option<Trouble> {
-        Some(self.state()).filter(|code| ![0, IN_PROGRESS].contains(code)).map(Trouble::Code)
+    fn async_error(&self) -> Option<NcclFailure> {
+        Some(self.state()).filter(|code| ![0, IN_PROGRESS].contains(code)).map(NcclFailure::Code)
     }
 
-    /// Lets what is still on its way arrive, unless it `gives_up` first. No launch is pending.
-    pub fn close(self, gives_up: impl Fn() -> bool) {
+    fn close(self: Box<Self>, gives_up: &dyn Fn() -> bool) {
         let _bound = self.gpu.bind();
         // SAFETY: the communicator is live, and is not used after its end.
         unsafe {
-            if self.settle((self.nccl.ncclCommFinalize)(self.comm), gives_up).is_ok() {
-                (self.nccl.ncclCommDestroy)(self.comm);
+            if self.settle((self.nccl.ncclCommFinalize)(self.comm.0), gives_up).is_ok() {
+                (self.nccl.ncclCommDestroy)(self.comm.0);
             } else {
                 self.abort();
             }
         }
     }
 
-    /// Ends its pending launches at once. It returns only when no graph holds any.
-    pub fn abort(self) {
+    fn abort(self: Box<Self>) {
         let _bound = self.gpu.bind();
         // SAFETY: the communicator is live, and is not used again.
-        unsafe { (self.nccl.ncclCommAbort)(self.comm) };
+        unsafe { (self.nccl.ncclCommAbort)(self.comm.0) };
     }
+}
 
+impl NcclRail {
     /// Waits for the call that returned `code`.
-    fn settle(&self, mut code: i32, gives_up: impl Fn() -> bool) -> Result<(), Trouble> {
+    fn settle(&self, mut code: i32, gives_up: impl Fn() -> bool) -> Result<(), NcclFailure> {
         let mut pause = Duration::ZERO;
         while code == IN_PROGRESS {
             if gives_up() {
-                return Err(Trouble::GaveUp);
+                return Err(NcclFailure::GaveUp);
             }
             // A launch takes microseconds, and making a connection a second.
             match pause {
@@ -311,45 +247,25 @@ impl Rail {
             (code, pause) =
                 (self.state(), (pause + Duration::from_micros(1)).min(Duration::from_millis(1)));
         }
-        if code == 0 { Ok(()) } else { Err(Trouble::Code(code)) }
+        if code == 0 { Ok(()) } else { Err(NcclFailure::Code(code)) }
     }
 
     fn state(&self) -> i32 {
         let mut state = 0;
         // SAFETY: the communicator is live, and the pointer is to a local.
-        match unsafe { (self.nccl.ncclCommGetAsyncError)(self.comm, &raw mut state) } {
+        match unsafe { (self.nccl.ncclCommGetAsyncError)(self.comm.0, &raw mut state) } {
             0 => state,
             code => code,
         }
     }
 }
 
-fn cuda_stream(queue: &Queue) -> Result<&CudaStream> {
-    let stream: Option<&CudaStream> = (queue.stream() as &dyn Any).downcast_ref();
-    match stream {
-        None => Err(Error::invalid("device", queue.device(), "a real GPU, on several machines")),
-        // NCCL launches from threads of its own.
-        Some(stream) if stream.handle == per_thread::HANDLE => {
-            Err(Error::invalid("stream", "the per-thread default", "another, on several machines"))
-        }
-        Some(stream) => Ok(stream),
-    }
-}
-
-fn type_code(dtype: Dtype) -> i32 {
-    match dtype {
-        Dtype::F16 => 6,
-        Dtype::F32 => 7,
-        Dtype::Bf16 => 9,
-    }
-}
-
-fn op_code(fold: Fold) -> i32 {
-    match fold {
-        Fold::Sum => 0,
-        Fold::Product => 1,
-        Fold::Max => 2,
-        Fold::Min => 3,
-        Fold::Average => 4,
+fn op_code(op: ReduceOp) -> i32 {
+    match op {
+        ReduceOp::Sum => 0,
+        ReduceOp::Product => 1,
+        ReduceOp::Max => 2,
+        ReduceOp::Min => 3,
+        ReduceOp::Average => 4,
     }
 }

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::ptr;
 use std::sync::Mutex;
 
-use super::driver::OUT_OF_MEMORY;
+use super::bindings::{
+    CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CUDA_ERROR_OUT_OF_MEMORY,
+};
 use super::gpu::CudaGpu;
 use crate::backend::HostMemory;
 use crate::{Error, Result, lock};
@@ -49,11 +51,11 @@ impl Drop for PinnedBlock {
 
 /// Memory that is aligned to 256 bytes and is never freed.
 pub(super) fn allocate(gpu: &CudaGpu, bytes: usize) -> Result<*mut u8> {
-    const PORTABLE_AND_MAPPED: u32 = 0b11;
+    const PORTABLE_AND_MAPPED: u32 = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
     let (mut start, _bound) = (ptr::null_mut(), gpu.bind());
     // SAFETY: the pointer is to a local.
-    match unsafe { (gpu.driver.cuMemHostAlloc)(&raw mut start, bytes, PORTABLE_AND_MAPPED) } {
-        OUT_OF_MEMORY => Err(Error::OutOfMemory {
+    match unsafe { gpu.driver.cuMemHostAlloc(&raw mut start, bytes, PORTABLE_AND_MAPPED) } {
+        CUDA_ERROR_OUT_OF_MEMORY => Err(Error::OutOfMemory {
             device: "the host".into(),
             request: format!("{bytes} pinned bytes"),
         }),

@@ -1,51 +1,86 @@
 //! A CUDA stream, and the graphs captured on it.
 
 use std::any::Any;
+use std::ffi::c_void;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr;
 use std::sync::{Arc, Mutex};
 
-use super::driver::{Handle, LaunchAttribute, LaunchConfig, OUT_OF_MEMORY, call};
+use super::bindings::{
+    CU_EVENT_DISABLE_TIMING, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+    CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, CU_STREAM_CAPTURE_MODE_RELAXED,
+    CU_STREAM_NON_BLOCKING, CUDA_ERROR_OUT_OF_MEMORY, CUgraphExec_st, CUlaunchAttribute,
+    CUlaunchConfig, CUstream, CUstream_st,
+};
+use super::driver::{Handle, call};
 use super::exported;
-use super::gpu::{CudaGpu, RELAXED};
+use super::gpu::CudaGpu;
 use super::host_word::PinnedWord;
-use super::per_thread::{self, Baton};
+use super::per_thread::{self, OrderEvent};
 use super::pinned::PinnedBlock;
-use crate::backend::{Call, HostMemory, HostWord, Imported, Recording, Sharing, Stream};
-use crate::queue::Kept;
-use crate::{Link, Result, Shape, lock};
-
-/// The flag of an event that only orders work.
-pub(super) const WITHOUT_TIMING: u32 = 2;
+use crate::backend::{
+    Gpu, HostMemory, HostWord, Imported, KeepAlive, KernelCall, Recording, Sharing, Stream,
+};
+use crate::{Error, Link, Result, Shape, lock};
 
 /// `handle` is valid for as long as this lives, which is what most calls here rest on.
 pub(super) struct CudaStream {
     pub gpu: Arc<CudaGpu>,
-    pub handle: Handle,
+    pub handle: Handle<CUstream_st>,
     /// The owner of the handle, unless that is this.
-    owner: Option<Kept>,
+    owner: Option<KeepAlive>,
     /// Frees that came during a capture, where they would have become part of the graph.
     deferred: Mutex<Vec<u64>>,
     /// Present for the per-thread default stream.
-    baton: Option<Baton>,
+    order_event: Option<OrderEvent>,
+}
+
+/// A caller's stream, which must be of the GPU's primary context. `context` is the one that the
+/// caller means, which a default stream's handle does not tell.
+///
+/// # Safety
+/// `stream` is a `CUstream` for as long as `owner` lives.
+pub(crate) unsafe fn adopt(
+    gpu: &Arc<dyn Gpu>,
+    stream: *mut c_void,
+    context: Option<*mut c_void>,
+    owner: KeepAlive,
+) -> Result<Box<dyn Stream>> {
+    let elsewhere = |actual: &str| Error::WrongDevice {
+        argument: "stream",
+        expected: gpu.info().name.clone(),
+        actual: actual.into(),
+    };
+    let any: Arc<dyn Any + Send + Sync> = gpu.clone();
+    let gpu = any.downcast::<CudaGpu>().map_err(|_| elsewhere("a real GPU"))?;
+    let (handle, mut found, _bound): (CUstream, _, _) =
+        (stream.cast(), ptr::null_mut(), gpu.bind());
+    // SAFETY: the caller vouches for the handle, and the pointer is to a local.
+    unsafe { call!(gpu.driver, cuStreamGetCtx(handle, &raw mut found))? };
+    if found != gpu.context() || context.is_some_and(|meant| meant != found.cast()) {
+        return Err(elsewhere("another device or context"));
+    }
+    let order_event = (handle == per_thread::HANDLE).then(|| OrderEvent::new(&gpu)).transpose()?;
+    let (handle, owner, deferred) = (Handle(handle), Some(owner), Mutex::default());
+    Ok(Box::new(CudaStream { gpu, handle, owner, deferred, order_event }))
 }
 
 impl CudaStream {
-    /// `cust` would drop the flag that keeps a stream apart from the default one.
-    pub fn create(gpu: Arc<CudaGpu>) -> Result<Self> {
-        const NON_BLOCKING: u32 = 1;
-        let _bound = gpu.bind();
-        let mut handle = Handle::NULL;
-        // SAFETY: the pointer is to a local.
-        unsafe { call!(gpu.driver, cuStreamCreate(&raw mut handle, NON_BLOCKING))? };
-        Ok(Self { gpu, handle, owner: None, deferred: Mutex::default(), baton: None })
+    /// Refuses a stream of the emulator.
+    #[cfg(any(feature = "cli", feature = "nccl"))]
+    pub fn of(stream: &dyn Stream) -> Result<&Self> {
+        let stream = (stream as &dyn Any).downcast_ref();
+        stream.ok_or_else(|| Error::invalid("device", "an emulated GPU", "a real GPU"))
     }
 
-    /// # Safety
-    /// `handle` is a stream of the GPU's context for as long as `owner` lives.
-    pub unsafe fn borrow(gpu: Arc<CudaGpu>, handle: Handle, owner: Kept) -> Result<Self> {
-        let baton = (handle == per_thread::HANDLE).then(|| Baton::new(&gpu)).transpose()?;
-        Ok(Self { gpu, handle, owner: Some(owner), deferred: Mutex::default(), baton })
+    /// `cust` would drop the flag that keeps a stream apart from the default one.
+    pub fn create(gpu: Arc<CudaGpu>) -> Result<Self> {
+        let _bound = gpu.bind();
+        let mut handle = ptr::null_mut();
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(gpu.driver, cuStreamCreate(&raw mut handle, CU_STREAM_NON_BLOCKING))? };
+        let handle = Handle(handle);
+        Ok(Self { gpu, handle, owner: None, deferred: Mutex::default(), order_event: None })
     }
 
     /// Runs `enqueue` with the context current. All work goes on the stream through this, which
@@ -53,9 +88,9 @@ impl CudaStream {
     #[inline]
     pub fn in_order<R>(&self, enqueue: impl FnOnce() -> Result<R>) -> Result<R> {
         let _bound = self.gpu.bind();
-        // Captured work does not run now, and a graph can have no part in the baton's event.
-        match self.baton.as_ref().filter(|_| !self.is_capturing()) {
-            Some(baton) => baton.carry(enqueue),
+        // Captured work does not run now, and a graph can have no part in the order event.
+        match self.order_event.as_ref().filter(|_| !self.is_capturing()) {
+            Some(order_event) => order_event.in_order(enqueue),
             None => enqueue(),
         }
     }
@@ -66,7 +101,7 @@ impl CudaStream {
             for address in deferred.drain(..) {
                 // SAFETY: the caller of `free` vouched for the address. A failure only leaks it.
                 let free =
-                    || unsafe { call!(self.gpu.driver, cuMemFreeAsync(address, self.handle)) };
+                    || unsafe { call!(self.gpu.driver, cuMemFreeAsync(address, self.handle.0)) };
                 let _ = self.gpu.beside_any_capture(|| self.in_order(free));
             }
         }
@@ -75,13 +110,13 @@ impl CudaStream {
 
 impl Stream for CudaStream {
     fn allocate(&self, bytes: usize, _: Sharing) -> Result<Option<u64>> {
-        let (driver, mut address, pool) = (self.gpu.driver, 0, self.gpu.pool);
+        let (driver, mut address, pool) = (self.gpu.driver, 0, self.gpu.pool.0);
         // SAFETY: the handles are valid, and the pointer is to a local.
         let allocate = || unsafe {
-            Ok((driver.cuMemAllocFromPoolAsync)(&raw mut address, bytes, pool, self.handle))
+            Ok(driver.cuMemAllocFromPoolAsync(&raw mut address, bytes, pool, self.handle.0))
         };
         match self.in_order(allocate)? {
-            OUT_OF_MEMORY => Ok(None),
+            CUDA_ERROR_OUT_OF_MEMORY => Ok(None),
             code => driver.check("cuMemAllocFromPoolAsync", code).map(|()| Some(address)),
         }
     }
@@ -110,59 +145,72 @@ impl Stream for CudaStream {
     unsafe fn fill(&self, address: u64, bytes: usize, value: u8) -> Result<()> {
         // SAFETY: the caller vouches for the range.
         self.in_order(|| unsafe {
-            call!(self.gpu.driver, cuMemsetD8Async(address, value, bytes, self.handle))
+            call!(self.gpu.driver, cuMemsetD8Async(address, value, bytes, self.handle.0))
         })
     }
 
     unsafe fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
-        let (from, len) = (bytes.as_ptr(), bytes.len());
+        let (from, len) = (bytes.as_ptr().cast(), bytes.len());
         // SAFETY: the caller vouches for the range, and the copy ends before `bytes` is returned.
         let copied = self.in_order(|| unsafe {
-            call!(self.gpu.driver, cuMemcpyHtoDAsync_v2(address, from, len, self.handle))
+            call!(self.gpu.driver, cuMemcpyHtoDAsync_v2(address, from, len, self.handle.0))
         });
         copied.and(self.synchronize())
     }
 
     unsafe fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
-        let (to, len) = (bytes.as_mut_ptr(), bytes.len());
+        let (to, len) = (bytes.as_mut_ptr().cast(), bytes.len());
         // SAFETY: the caller vouches for the range, and the copy ends before `bytes` is returned.
         let copied = self.in_order(|| unsafe {
-            call!(self.gpu.driver, cuMemcpyDtoHAsync_v2(to, address, len, self.handle))
+            call!(self.gpu.driver, cuMemcpyDtoHAsync_v2(to, address, len, self.handle.0))
         });
         copied.and(self.synchronize())
     }
 
-    unsafe fn launch(&self, call: &dyn Call, shape: Shape) -> Result<()> {
+    unsafe fn launch(&self, call: &dyn KernelCall, shape: Shape) -> Result<()> {
         let (symbol, args) = call.for_driver();
-        let attributes = [LaunchAttribute::DEPENDENT, LaunchAttribute::cluster(shape.cluster)];
+        let mut attributes = [CUlaunchAttribute::default(); 2];
+        attributes[0].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        attributes[0].value.programmaticStreamSerializationAllowed = 1;
+        attributes[1].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+        attributes[1].value.clusterDim.x = shape.cluster;
+        attributes[1].value.clusterDim.y = 1;
+        attributes[1].value.clusterDim.z = 1;
         let dependent = shape.dependent && self.gpu.has_dependent_launch();
-        let attributes = &attributes[usize::from(!dependent)..1 + usize::from(shape.cluster > 1)];
-        let config = LaunchConfig {
-            grid: [shape.grid, 1, 1],
-            block: [shape.block, 1, 1],
-            shared_bytes: shape.shared_bytes,
-            stream: self.handle,
-            attributes: attributes.as_ptr(),
-            attribute_count: attributes.len() as u32,
+        let attributes =
+            &mut attributes[usize::from(!dependent)..1 + usize::from(shape.cluster > 1)];
+        let config = CUlaunchConfig {
+            gridDimX: shape.grid,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: shape.block,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: shape.shared_bytes,
+            hStream: self.handle.0,
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: attributes.len() as u32,
         };
+        let (function, mut args) = (symbol.into(), args.cast_mut());
         // SAFETY: the kernel has one parameter, which the driver copies from `args` before it
         // returns. The caller vouches for the rest.
         self.in_order(|| unsafe {
-            call!(self.gpu.driver, cuLaunchKernelEx(&config, symbol.into(), &args, ptr::null()))
+            call!(self.gpu.driver, cuLaunchKernelEx(&config, function, &mut args, ptr::null_mut()))
         })
     }
 
     fn follow(&self, leader: &dyn Stream) -> Result<()> {
         let leader: &Self = (leader as &dyn Any).downcast_ref().expect("it is on the same GPU");
-        let (driver, mut event, _bound) = (self.gpu.driver, Handle::NULL, self.gpu.bind());
+        let (driver, mut event, _bound) = (self.gpu.driver, ptr::null_mut(), self.gpu.bind());
         // SAFETY: the handles are valid. The driver keeps an event for as long as a wait needs it.
         unsafe {
-            call!(driver, cuEventCreate(&raw mut event, WITHOUT_TIMING))?;
-            let followed =
-                leader.in_order(|| call!(driver, cuEventRecord(event, leader.handle))).and_then(
-                    |()| self.in_order(|| call!(driver, cuStreamWaitEvent(self.handle, event, 0))),
-                );
-            (driver.cuEventDestroy_v2)(event);
+            call!(driver, cuEventCreate(&raw mut event, CU_EVENT_DISABLE_TIMING))?;
+            let followed = leader
+                .in_order(|| call!(driver, cuEventRecord(event, leader.handle.0)))
+                .and_then(|()| {
+                    self.in_order(|| call!(driver, cuStreamWaitEvent(self.handle.0, event, 0)))
+                });
+            driver.cuEventDestroy_v2(event);
             followed
         }
     }
@@ -170,53 +218,58 @@ impl Stream for CudaStream {
     fn synchronize(&self) -> Result<()> {
         self.free_deferred();
         let _bound = self.gpu.bind();
-        self.baton.as_ref().map_or(Ok(()), Baton::wait)?;
+        self.order_event.as_ref().map_or(Ok(()), OrderEvent::wait)?;
         // SAFETY: the handle is valid.
-        unsafe { call!(self.gpu.driver, cuStreamSynchronize(self.handle)) }
+        unsafe { call!(self.gpu.driver, cuStreamSynchronize(self.handle.0)) }
     }
 
     fn is_idle(&self) -> bool {
-        self.gpu.beside_any_capture(|| match &self.baton {
-            Some(baton) => baton.is_idle(),
+        self.gpu.beside_any_capture(|| match &self.order_event {
+            Some(order_event) => order_event.is_idle(),
             // SAFETY: the handle is valid.
-            None => unsafe { (self.gpu.driver.cuStreamQuery)(self.handle) == 0 },
+            None => unsafe { self.gpu.driver.cuStreamQuery(self.handle.0) == 0 },
         })
+    }
+
+    fn is_per_thread(&self) -> bool {
+        self.order_event.is_some()
     }
 
     fn is_capturing(&self) -> bool {
         let (mut status, _bound) = (0, self.gpu.bind());
         // SAFETY: the handle is valid, and the pointer is to a local.
-        unsafe { (self.gpu.driver.cuStreamIsCapturing)(self.handle, &raw mut status) };
+        unsafe { self.gpu.driver.cuStreamIsCapturing(self.handle.0, &raw mut status) };
         status != 0
     }
 
     fn begin_capture(&self) -> Result<()> {
-        // In the stricter modes, what other ranks' threads do would spoil the capture.
-        if self.baton.is_some() {
+        if self.is_per_thread() {
             // What other threads enqueue meanwhile would run, or begin a second capture.
             let actual = "over the per-thread default stream";
-            return Err(crate::Error::invalid(
-                "queue",
-                actual,
-                "over another for `Queue::capture`",
-            ));
+            return Err(Error::invalid("queue", actual, "over another for `Queue::capture`"));
         }
         let _bound = self.gpu.bind();
+        // In the stricter modes, what other ranks' threads do would spoil the capture.
+        let mode = CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the handle is valid.
-        unsafe { call!(self.gpu.driver, cuStreamBeginCapture_v2(self.handle, RELAXED)) }
+        unsafe { call!(self.gpu.driver, cuStreamBeginCapture_v2(self.handle.0, mode)) }
     }
 
     fn end_capture(&self) -> Result<Box<dyn Recording>> {
         let (driver, _bound) = (self.gpu.driver, self.gpu.bind());
-        let (mut graph, mut exec) = (Handle::NULL, Handle::NULL);
+        let (mut graph, mut exec) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: each handle comes from the call before, and `graph` is destroyed once.
         unsafe {
-            call!(driver, cuStreamEndCapture(self.handle, &raw mut graph))?;
+            call!(driver, cuStreamEndCapture(self.handle.0, &raw mut graph))?;
             let made = call!(driver, cuGraphInstantiateWithFlags(&raw mut exec, graph, 0));
-            (driver.cuGraphDestroy)(graph);
+            driver.cuGraphDestroy(graph);
             made?;
-            let recording = CudaGraph { gpu: Arc::clone(&self.gpu), stream: self.handle, exec };
-            call!(driver, cuGraphUpload(exec, self.handle))?;
+            let recording = CudaGraph {
+                gpu: Arc::clone(&self.gpu),
+                stream: Handle(self.handle.0),
+                exec: Handle(exec),
+            };
+            call!(driver, cuGraphUpload(exec, self.handle.0))?;
             Ok(Box::new(recording))
         }
     }
@@ -228,15 +281,15 @@ impl Drop for CudaStream {
         if self.owner.is_none() {
             let _bound = self.gpu.bind();
             // SAFETY: we made the stream. The driver lets its pending work finish.
-            unsafe { (self.gpu.driver.cuStreamDestroy_v2)(self.handle) };
+            unsafe { self.gpu.driver.cuStreamDestroy_v2(self.handle.0) };
         }
     }
 }
 
 struct CudaGraph {
     gpu: Arc<CudaGpu>,
-    stream: Handle,
-    exec: Handle,
+    stream: Handle<CUstream_st>,
+    exec: Handle<CUgraphExec_st>,
 }
 
 impl Recording for CudaGraph {
@@ -244,7 +297,7 @@ impl Recording for CudaGraph {
         let _bound = self.gpu.bind();
         // SAFETY: the caller vouches for the stream and the launches. A recording is not `Sync`,
         // so no other thread is using the graph.
-        unsafe { call!(self.gpu.driver, cuGraphLaunch(self.exec, self.stream)) }
+        unsafe { call!(self.gpu.driver, cuGraphLaunch(self.exec.0, self.stream.0)) }
     }
 }
 
@@ -252,6 +305,6 @@ impl Drop for CudaGraph {
     fn drop(&mut self) {
         let _bound = self.gpu.bind();
         // SAFETY: we made the graph. The driver lets a pending replay finish.
-        unsafe { (self.gpu.driver.cuGraphExecDestroy)(self.exec) };
+        unsafe { self.gpu.driver.cuGraphExecDestroy(self.exec.0) };
     }
 }

@@ -40,15 +40,15 @@ impl GradientSyncBuilder {
         Self { error_feedback: Some(error_feedback), ..self }
     }
 
-    /// The most bytes of gradients in a bucket, unless one tensor has more. By default 25 MiB. A tile
-    /// codec pads each bucket to whole tiles.
+    /// The most bytes of gradients in a bucket, unless one tensor has more. By default 25 MiB. A
+    /// tile codec pads each bucket to whole tiles.
     pub fn bucket_bytes(self, bucket_bytes: usize) -> Self {
         Self { bucket_bytes, ..self }
     }
 
-    /// Makes this rank's synchronisation of the tensors of `gradients`, whose offsets it does not use.
-    /// Their queue is the communicator's, or another on its device that no other rank uses. That takes
-    /// a second of the GPU's hardware queues. Waits for both.
+    /// Makes this rank's synchronisation of the tensors of `gradients`, whose offsets it does not
+    /// use. Their queue is the communicator's, or another on its device that no other rank uses.
+    /// That takes a second of the GPU's hardware queues. Waits for both.
     pub fn build<T>(&self, comm: &Communicator, gradients: &BucketPlan<T>) -> Result<GradientSync> {
         let (given, has_residual) = (&gradients.list, self.compression.check(self.error_feedback)?);
         comm.check_companion("gradients", &given.queue)?;

@@ -2,13 +2,15 @@
 
 use std::ops::Range;
 
-use rankfold_kernels::codec::{Format, TILE_OCTETS, Width};
-use rankfold_kernels::element::Dtype;
-use rankfold_kernels::ops::train::feedback;
-use rankfold_kernels::ops::train::tiles::Flat;
+use rankfold_kernels::codec::{Format, TILE_VEC8S, Width};
+use rankfold_kernels::float::FloatType;
+use rankfold_kernels::local::train::feedback;
+use rankfold_kernels::local::train::tiles::Flat;
 
 use super::Compression;
 use super::gather::Gather;
+use crate::collective::{self, AllReduce};
+use crate::runtime::DataType;
 use crate::train::call::{Access, Call, Place, tile_count};
 use crate::train::list::TensorList;
 use crate::{Buffer, Codec, Communicator, Function, Op, Reduction, Result, Shape, View, ViewMut};
@@ -26,7 +28,7 @@ pub(super) struct Exchange {
     pub packed: Buffer<u8>,
     pub residual: Option<Buffer<f32>>,
     /// Of `packed`.
-    dtype: Dtype,
+    dtype: FloatType,
     method: Method,
 }
 
@@ -44,7 +46,7 @@ impl Exchange {
         has_residual: bool,
     ) -> Result<Self> {
         let queue = comm.queue();
-        let own = if has_residual { Dtype::F32 } else { list.dtype };
+        let own = if has_residual { FloatType::F32 } else { list.dtype };
         let (dtype, reduction) = match compression {
             Compression::None | Compression::Tiles(Codec::Raw) => {
                 (own, Some((Op::Average.into(), None)))
@@ -60,7 +62,9 @@ impl Exchange {
                 let format = codec.width().map(|width| Format { width, dtype: own });
                 (own, Some((Op::Average.encoded(codec), format)))
             }
-            Compression::Int8 | Compression::OneBit | Compression::TopK(_) => (Dtype::F32, None),
+            Compression::Int8 | Compression::OneBit | Compression::TopK(_) => {
+                (FloatType::F32, None)
+            }
         };
         let packed = queue.zeros(list.bucket_len * dtype.bytes())?;
         let method = match reduction {
@@ -114,7 +118,13 @@ impl Exchange {
                 if let Some((residual, format)) = residual.zip(*format) {
                     feed_back(feedback, values.0.cast(), residual, format)?;
                 }
-                comm.reduce_all(values.0.region, values.0.region, self.dtype, *reduction)
+                let (values, data_type) = (values.0.region, DataType::from(self.dtype));
+                comm.submit(&collective::Call::new(
+                    &AllReduce(*reduction),
+                    values,
+                    values,
+                    data_type,
+                ))
             }
         }
     }
@@ -128,7 +138,7 @@ fn feed_back(
     format: Format,
 ) -> Result<()> {
     let (shape, values, residual) =
-        (Shape::new(tile_count(values.len()), TILE_OCTETS), values.region, residual.0.region);
+        (Shape::new(tile_count(values.len()), TILE_VEC8S), values.region, residual.0.region);
     let mut call = Call::on(values.queue);
     call.add("values", Place::Buffer(values), Access::Write)?;
     call.add("residual", Place::Buffer(residual), Access::Write)?;

@@ -1,6 +1,6 @@
 //! The exchange of codes that cannot be added: encode, all-gather, and decode into the average.
 
-use rankfold_kernels::ops::train::sources::Sources;
+use rankfold_kernels::local::train::sources::Sources;
 
 use super::Compression;
 use super::exchange::Bucket;
@@ -47,7 +47,7 @@ impl Gather {
                 address: packed.address() + 4 * offset as u64,
                 len,
                 offset: offset - place.start,
-                _owner: View::from(packed).region.kept(),
+                _owner: View::from(packed).region.keep_alive(),
             };
             BucketPlan::of(
                 queue,

@@ -1,8 +1,8 @@
 //! Averaging the ranks' gradients, bucket by bucket.
 //!
-//! The tensors are touched only on their own queue, to pack and to unpack. The packed buffer belongs
-//! to the communicator's queue, which follows the tensors' after each of those. So it is freed only
-//! after both queues are done with it.
+//! The tensors are touched only on their own queue, to pack and to unpack. The packed buffer
+//! belongs to the communicator's queue, which follows the tensors' after each of those. So it is
+//! freed only after both queues are done with it.
 
 mod builder;
 mod compression;
@@ -29,12 +29,14 @@ const FORMAT: Format<1> = Format { kind: "residual", arrays: ["residual"] };
 /// Replaces one rank's gradients by their average over all ranks, with the same bits on each.
 ///
 /// The tensors are cut into buckets, which go from the last tensor to the first, as a backward pass
-/// does. If the communicator has a queue of its own, a bucket's exchange overlaps the work that comes
-/// after it on the gradients' queue. To capture a step, use [`Queue::capture`](crate::Queue::capture)
-/// on the gradients' queue, from its first `ready` to its `finish`.
+/// does. If the communicator has a queue of its own, a bucket's exchange overlaps the work that
+/// comes after it on the gradients' queue. To capture a step, use
+/// [`Queue::capture`](crate::Queue::capture) on the gradients' queue, from its first `ready` to its
+/// `finish`.
 ///
-/// If any rank has a gradient that is not finite, so has the average on every rank. An optimizer with
-/// a [clip factor](super::Gradients::clipped) then skips the step, and every residual stays finite.
+/// If any rank has a gradient that is not finite, so has the average on every rank. An optimizer
+/// with a [clip factor](super::Gradients::clipped) then skips the step, and every residual stays
+/// finite.
 ///
 /// It keeps the gradients' memory alive, and holds a packed copy of them. See the
 /// [module](super) for an example.
@@ -108,8 +110,8 @@ impl GradientSync {
     /// Sends the buckets that are left, and unpacks the averages into the gradients. That ends the
     /// step, and it is all that a step needs.
     ///
-    /// A bucket takes up to a dozen launches. One thread that drives several ranks should send only a
-    /// few dozen buckets of each at a time, or it fills the driver's launch queue and blocks.
+    /// A bucket takes up to a dozen launches. One thread that drives several ranks should send only
+    /// a few dozen buckets of each at a time, or it fills the driver's launch queue and blocks.
     ///
     /// An error of the communicator, here or in [`ready`](Self::ready), also ends the step, and so
     /// does a [reset](Communicator::reset).
@@ -133,17 +135,17 @@ impl GradientSync {
         }
     }
 
-    /// Waits for the communicator's queue, then takes on what [`save`](Self::save) gave for tensors of
-    /// the same lengths, whatever the buckets and the compression were. [`Error::BadState`] changes
-    /// nothing.
+    /// Waits for the communicator's queue, then takes on what [`save`](Self::save) gave for tensors
+    /// of the same lengths, whatever the buckets and the compression were. [`Error::BadState`]
+    /// changes nothing.
     pub fn restore(&mut self, saved: &[u8]) -> Result<()> {
         self.check_between_steps()?;
         let residual = self.exchange.residual.as_mut().ok_or_else(no_residual)?;
         FORMAT.restore(saved, &self.list, [residual]).map(drop)
     }
 
-    /// Waits for the communicator's queue, then sets the residual, if there is one, to zeros: for when
-    /// the weights have been rolled back. It needs no step under way.
+    /// Waits for the communicator's queue, then sets the residual, if there is one, to zeros: for
+    /// when the weights have been rolled back. It needs no step under way.
     pub fn clear_residual(&mut self) -> Result<()> {
         self.check_between_steps()?;
         self.exchange.clear_residual()
@@ -151,7 +153,7 @@ impl GradientSync {
 
     /// Sends the buckets whose tensors are all from `ready_from` on.
     fn send(&mut self, comm: &mut Communicator, ready_from: usize) -> Result<()> {
-        comm.check_status()?;
+        comm.status().check()?;
         while let Some(bucket) = self.exchange.buckets.get(self.progress.sent_buckets)
             && bucket.tensors.start >= ready_from
         {
@@ -165,7 +167,7 @@ impl GradientSync {
     /// Packs or unpacks on the gradients' queue, before any later work of the communicator.
     fn copy(&self, comm: &Communicator, tensors: Range<usize>, way: Way) -> Result<()> {
         let mut call = Call::on(&self.list.queue);
-        self.list.queue.enlist(comm.queue())?;
+        self.list.queue.fork_capture(comm.queue())?;
         call.add("gradients", Place::List(&self.list), Access::Write)?;
         call.scratch::<_, u8>(&self.exchange.packed);
         // SAFETY: the packed buffer has a place for each tensor, and is freed on the communicator's
@@ -185,7 +187,7 @@ impl GradientSync {
         } else if self.progress.began.capture != now.capture {
             return Err(Error::Capturing { action: "go on with a step that began before" });
         }
-        self.list.queue.enlist(comm.queue())
+        self.list.queue.fork_capture(comm.queue())
     }
 
     fn check_between_steps(&self) -> Result<()> {

@@ -48,12 +48,14 @@ fn panic(_: &core::panic::PanicInfo<'_>) -> ! {
 #[doc(hidden)]
 #[macro_export]
 macro_rules! ptx_entry {
-    ($name:ident, $kernel:ty) => {
-        #[unsafe(no_mangle)]
-        unsafe extern "ptx-kernel" fn $name(args: <$kernel as $crate::Kernel>::Args) {
-            // SAFETY: whoever launches the entry takes on the duties of `run`.
-            unsafe { <$kernel as $crate::Kernel>::run($crate::Thread::current(), &args) }
-        }
+    ($name:expr, $kernel:ty) => {
+        const _: () = {
+            #[unsafe(export_name = $name)]
+            unsafe extern "ptx-kernel" fn entry(args: <$kernel as $crate::Kernel>::Args) {
+                // SAFETY: whoever launches the entry takes on the duties of `run`.
+                unsafe { <$kernel as $crate::Kernel>::run($crate::Thread::current(), &args) }
+            }
+        };
     };
 }
 
@@ -280,51 +282,51 @@ impl Core<'_> {
     }
 
     #[inline(always)]
-    pub unsafe fn open_counter(self, counter: u32) {
+    pub unsafe fn mbarrier_init(self, mbarrier: u32) {
         if IS_HOPPER {
-            let counter = self.shared.wrapping_add(counter);
+            let mbarrier = self.shared.wrapping_add(mbarrier);
             // SAFETY: the caller vouches for the place.
-            unsafe { asm!("mbarrier.init.shared.b64 [{}], 1;", in(reg32) counter) }
+            unsafe { asm!("mbarrier.init.shared.b64 [{}], 1;", in(reg32) mbarrier) }
         }
     }
 
     #[inline(always)]
-    pub unsafe fn post(self, block: u32, offset: u32, value: u32, counter: u32) {
+    pub unsafe fn st_async(self, block: u32, offset: u32, value: u32, mbarrier: u32) {
         if IS_HOPPER {
             let remote = |offset| cluster_address(block, self.shared.wrapping_add(offset));
             // SAFETY: the caller vouches for the block and both places.
             unsafe {
                 asm!(
                     "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [{}], {}, [{}];",
-                    in(reg32) remote(offset), in(reg32) value, in(reg32) remote(counter),
+                    in(reg32) remote(offset), in(reg32) value, in(reg32) remote(mbarrier),
                 );
             }
         }
     }
 
     #[inline(always)]
-    pub unsafe fn expect_posts(self, counter: u32, bytes: u32) {
+    pub unsafe fn mbarrier_expect(self, mbarrier: u32, bytes: u32) {
         if IS_HOPPER {
-            // SAFETY: the caller vouches for the counter.
+            // SAFETY: the caller vouches for the mbarrier.
             unsafe {
                 asm!(
                     "mbarrier.arrive.expect_tx.shared.b64 _, [{}], {};",
-                    in(reg32) self.shared.wrapping_add(counter), in(reg32) bytes,
+                    in(reg32) self.shared.wrapping_add(mbarrier), in(reg32) bytes,
                 );
             }
         }
     }
 
     #[inline(always)]
-    pub unsafe fn wait_for_posts(self, counter: u32, parity: u32) {
+    pub unsafe fn mbarrier_wait(self, mbarrier: u32, parity: u32) {
         let mut has_ended = u32::from(!IS_HOPPER);
         while IS_HOPPER && has_ended == 0 {
-            // SAFETY: the caller vouches for the counter.
+            // SAFETY: the caller vouches for the mbarrier.
             unsafe {
                 asm!(
                     "{{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [{1}], {2}; \
                      selp.u32 {0}, 1, 0, p; }}",
-                    out(reg32) has_ended, in(reg32) self.shared.wrapping_add(counter), in(reg32) parity,
+                    out(reg32) has_ended, in(reg32) self.shared.wrapping_add(mbarrier), in(reg32) parity,
                 );
             }
         }

@@ -1,0 +1,199 @@
+//! Making a rank on a cudarc stream, sharing it among threads, and ending it.
+
+use std::fmt::{self, Display};
+use std::sync::{Arc, Mutex};
+
+use cudarc::driver::{CudaContext, CudaStream};
+
+use super::stream::Stream;
+use super::{Id, NcclError, NcclStatus};
+use crate::runtime::Status;
+use crate::{AbortHandle, Communicator, CommunicatorBuilder, Error, Job, Queue, Result, lock};
+
+/// A [`Communicator`] on a cudarc stream of a primary context. Threads can share it, and their
+/// calls run in the order in which they are made, even on the per-thread default stream.
+///
+/// A call takes slices and views of the stream's context, and keeps to cudarc's event tracking. As
+/// in NCCL, one buffer sets the length, and the other may be longer. A shorter one is refused.
+///
+/// A rank whose peer stays away gives up after its timeout, and leaves its output invalid. cudarc's
+/// waits and copies cannot tell, so call [`synchronize`](Self::synchronize) or
+/// [`check`](Self::check) before trusting a result. After an error from those, make a new group.
+///
+/// cudarc tracks a whole allocation, and only its latest read. So ranks that share a GPU need
+/// separate allocations for what they write. Like cudarc, this trusts a buffer's `DevicePtr`.
+///
+/// Dropping it lets pending calls finish.
+///
+/// # Graphs
+/// Calls can be captured. Nothing tells when the last launch of such a graph is over, so a `Comm`
+/// that has had a call captured never frees its group's workspaces or its stream.
+///
+/// As with all of cudarc's graphs, the buffers must outlive the graph. No other thread may begin
+/// and end a capture of the stream during a call.
+///
+/// On the per-thread stream it does not see a graph's launches. Wait for other threads' calls
+/// before one, and for that before another thread calls, or results are wrong.
+pub struct Comm {
+    pub(super) stream: Stream,
+    comm: Mutex<Communicator>,
+    status: Arc<Status>,
+    abort: AbortHandle,
+    rank: usize,
+    world_size: usize,
+}
+
+impl Comm {
+    /// Makes a group with one rank on each of `streams`, with the default settings.
+    ///
+    /// Ranks may share a GPU, if at most one of them is on a default stream.
+    pub fn from_devices(streams: Vec<Arc<CudaStream>>) -> Result<Vec<Self>, NcclError> {
+        Self::for_streams(&Communicator::builder(), streams)
+    }
+
+    /// Makes one rank with the default settings. The others make the same call, each in a process
+    /// or thread of its own on this machine. It waits for all of them.
+    pub fn from_rank(
+        stream: Arc<CudaStream>,
+        rank: usize,
+        world_size: usize,
+        id: Id,
+    ) -> Result<Self, NcclError> {
+        Self::join(&Communicator::builder(), stream, rank, world_size, id)
+    }
+
+    /// [`from_devices`](Self::from_devices) with the settings of `builder`.
+    pub fn for_streams(
+        builder: &CommunicatorBuilder,
+        streams: Vec<Arc<CudaStream>>,
+    ) -> Result<Vec<Self>, NcclError> {
+        let streams = streams.into_iter().map(Stream::new).collect::<Result<Vec<_>>>()?;
+        for (rank, stream) in streams.iter().enumerate() {
+            if let Some(earlier) =
+                streams[..rank].iter().position(|other| other.takes_turns_with(stream))
+            {
+                let actual = format!(
+                    "one stream, or default streams of one GPU, for ranks {earlier} and {rank}"
+                );
+                return Err(Error::invalid("streams", actual, "able to run at once").into());
+            }
+        }
+        let queues: Vec<_> = streams.iter().map(|stream| stream.queue.clone()).collect();
+        let ranks = streams.into_iter().zip(builder.for_queues(&queues)?);
+        Ok(ranks.map(|(stream, comm)| Self::new(stream, comm)).collect())
+    }
+
+    /// [`from_rank`](Self::from_rank) with the settings of `builder`.
+    pub fn join(
+        builder: &CommunicatorBuilder,
+        stream: Arc<CudaStream>,
+        rank: usize,
+        world_size: usize,
+        id: Id,
+    ) -> Result<Self, NcclError> {
+        Self::on(stream, |queue| builder.join(queue, rank, world_size, &id.into()))
+    }
+
+    /// [`CommunicatorBuilder::join_job`], for a process of `torchrun`, `mpirun` or `srun`.
+    pub fn join_job(
+        builder: &CommunicatorBuilder,
+        stream: Arc<CudaStream>,
+        job: &Job,
+    ) -> Result<Self, NcclError> {
+        Self::on(stream, |queue| builder.join_job(queue, job))
+    }
+
+    /// [`CommunicatorBuilder::join_through`], which is the way to join several machines.
+    pub fn join_through<E: Display>(
+        builder: &CommunicatorBuilder,
+        stream: Arc<CudaStream>,
+        rank: usize,
+        world_size: usize,
+        all_gather: impl FnMut(&[u8]) -> Result<Vec<u8>, E>,
+    ) -> Result<Self, NcclError> {
+        Self::on(stream, |queue| builder.join_through(queue, rank, world_size, all_gather))
+    }
+
+    /// The stream that its calls run on.
+    pub fn stream(&self) -> Arc<CudaStream> {
+        Arc::clone(&self.stream.theirs)
+    }
+
+    /// The context of that stream.
+    pub fn context(&self) -> &Arc<CudaContext> {
+        self.stream.theirs.context()
+    }
+
+    /// The ordinal of its GPU.
+    pub fn ordinal(&self) -> usize {
+        self.context().ordinal()
+    }
+
+    /// This rank's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks.
+    pub fn world_size(&self) -> usize {
+        self.world_size
+    }
+
+    /// Waits for the stream, and for this rank's calls from every thread. Then it
+    /// [checks](Self::check).
+    pub fn synchronize(&self) -> Result<(), NcclError> {
+        self.stream.queue.synchronize()?;
+        self.check()
+    }
+
+    /// Fails if this rank has given up, as on a timeout. It never waits and calls no driver, so it
+    /// speaks only for the calls that have ended.
+    pub fn check(&self) -> Result<(), NcclError> {
+        Ok(self.status.check()?)
+    }
+
+    /// See [`AbortHandle::abort`]. It works while another thread is in a call or a wait.
+    pub fn abort(&self) {
+        self.abort.abort();
+    }
+
+    /// Makes a call, while no other thread does.
+    #[inline]
+    pub(super) fn enqueue(
+        &self,
+        call: impl FnOnce(&mut Communicator) -> Result<()>,
+    ) -> Result<NcclStatus, NcclError> {
+        Ok(call(&mut lock(&self.comm)).map(|()| NcclStatus::Success)?)
+    }
+
+    fn on(
+        stream: Arc<CudaStream>,
+        join: impl FnOnce(&Queue) -> Result<Communicator>,
+    ) -> Result<Self, NcclError> {
+        let stream = Stream::new(stream)?;
+        let comm = join(&stream.queue)?;
+        Ok(Self::new(stream, comm))
+    }
+
+    fn new(stream: Stream, comm: Communicator) -> Self {
+        comm.outlive_foreign_graphs();
+        Self {
+            stream,
+            status: Arc::clone(comm.status()),
+            abort: comm.abort_handle(),
+            rank: comm.rank(),
+            world_size: comm.world_size(),
+            comm: Mutex::new(comm),
+        }
+    }
+}
+
+impl fmt::Debug for Comm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Comm")
+            .field("rank", &self.rank)
+            .field("world_size", &self.world_size)
+            .field("stream", &self.stream.theirs)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,129 @@
+//! A cudarc stream as a queue, and cudarc's buffers as addresses for work on it.
+
+use std::sync::Arc;
+
+use cudarc::driver::{
+    CudaContext, CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, DriverError, SyncOnDrop,
+};
+
+use crate::{Device, Error, Queue, Result};
+
+/// `CU_STREAM_PER_THREAD`. The handles below it are the legacy default stream.
+const PER_THREAD: usize = 2;
+
+pub(super) struct Stream {
+    pub theirs: Arc<CudaStream>,
+    /// It never reaches the caller, who could capture on it.
+    pub queue: Queue,
+}
+
+/// A buffer's address, with the guard that tells cudarc of the use. Drop that only once the work is
+/// enqueued: it records the event that other streams, and the buffer's free, wait for.
+pub(super) type Lent<'a> = (u64, SyncOnDrop<'a>);
+
+impl Stream {
+    pub fn new(theirs: Arc<CudaStream>) -> Result<Self> {
+        let (handle, context) = (theirs.cu_stream().cast(), theirs.context());
+        let device = Device::cuda(context.ordinal())?;
+        // cudarc tracks only while it has made a stream, and the threads' own streams do not count.
+        let needs_tracking = theirs.cu_stream().addr() == PER_THREAD && context.is_event_tracking();
+        let tracker = needs_tracking.then(|| context.new_stream()).transpose().map_err(failed)?;
+        let owner = Arc::new((theirs.clone(), tracker));
+        // SAFETY: the queue holds the stream and never captures. A `Comm` keeps all of ours that a
+        // caller's graph uses for good, and a `Coder` has no memory.
+        let queue = unsafe { Queue::adopt(&device, handle, Some(context.cu_ctx().cast()), owner)? };
+        Ok(Self { theirs, queue })
+    }
+
+    pub fn is_per_thread(&self) -> bool {
+        self.queue.stream().is_per_thread()
+    }
+
+    /// Whether one thread's work on the two runs in turn, as it does on any two default streams.
+    pub fn takes_turns_with(&self, other: &Self) -> bool {
+        let key = |stream: &Self| stream.theirs.cu_stream().addr().max(PER_THREAD);
+        self.queue.device() == other.queue.device() && key(self) == key(other)
+    }
+
+    /// Lends `buffer` for reading its first `len` elements, after the writes that cudarc tracks.
+    #[inline]
+    pub fn read<'a, T>(
+        &'a self,
+        argument: &'static str,
+        buffer: &'a (impl DevicePtr<T> + ?Sized),
+        len: usize,
+    ) -> Result<Lent<'a>> {
+        self.check(argument, buffer, len)?;
+        self.unless_failed(buffer.device_ptr(&self.theirs))
+    }
+
+    /// Lends `buffer` for writing its first `len` elements, after all uses that cudarc tracks.
+    #[inline]
+    pub fn write<'a, T>(
+        &'a self,
+        argument: &'static str,
+        buffer: &'a mut impl DevicePtrMut<T>,
+        len: usize,
+    ) -> Result<Lent<'a>> {
+        self.check(argument, buffer, len)?;
+        self.unless_failed(buffer.device_ptr_mut(&self.theirs))
+    }
+
+    #[inline]
+    fn check<T>(
+        &self,
+        argument: &'static str,
+        buffer: &(impl DeviceSlice<T> + ?Sized),
+        len: usize,
+    ) -> Result<()> {
+        let context = buffer.stream().context();
+        if context.cu_ctx() != self.theirs.context().cu_ctx() {
+            return Err(self.foreign(argument, context));
+        }
+        if !Arc::ptr_eq(context, self.context()) && !self.is_ordered_with(buffer.stream()) {
+            let actual = "of another `CudaContext`, whose tracking does not see this stream";
+            return Err(Error::invalid(argument, actual, "of the stream's own"));
+        }
+        if buffer.len() < len {
+            return Err(Error::Length { argument, expected: len, actual: buffer.len() });
+        }
+        Ok(())
+    }
+
+    /// cudarc only notes an error, and skips the wait that an earlier one finds.
+    #[inline]
+    fn unless_failed<'a>(&self, lent: Lent<'a>) -> Result<Lent<'a>> {
+        self.context().check_err().map(|()| lent).map_err(failed)
+    }
+
+    /// Whether cudarc orders this stream with one of another `CudaContext`, or the caller has
+    /// promised to.
+    fn is_ordered_with(&self, other: &CudaStream) -> bool {
+        let contexts = [self.context(), other.context()];
+        (other.cu_stream() == self.theirs.cu_stream() && !self.is_per_thread())
+            || contexts.iter().all(|context| context.is_managing_stream_synchronization())
+            || contexts.iter().any(|context| !context.is_event_tracking())
+    }
+
+    fn context(&self) -> &Arc<CudaContext> {
+        self.theirs.context()
+    }
+
+    #[cold]
+    fn foreign(&self, argument: &'static str, context: &CudaContext) -> Error {
+        let actual = format!("another context, of GPU {}", context.ordinal());
+        Error::WrongDevice { argument, expected: self.queue.device().to_string(), actual }
+    }
+}
+
+impl Drop for Stream {
+    /// Without its last stream, cudarc would stop tracking the buffers of pending work.
+    fn drop(&mut self) {
+        self.queue.device().retired().keep(&self.queue, Arc::new(()));
+    }
+}
+
+fn failed(error: DriverError) -> Error {
+    // It has `Display` only with cudarc's feature `std`, which is the application's choice.
+    Error::Driver { call: "a call of cudarc's", cause: format!("{error:?}") }
+}

@@ -1,0 +1,188 @@
+//! Collectives on bare device addresses, for a framework that has its own tensors.
+//!
+//! They are the methods of [`Communicator`] with the same names, and take their arguments in NCCL's
+//! order. With the feature `cuda`, `Queue::from_raw_stream` puts a rank on the framework's stream.
+//!
+//! ```
+//! use rankfold::raw::{self, DataType};
+//! use rankfold::{Communicator, Device, Op};
+//!
+//! let device = Device::auto()?;
+//! let mut ranks = Communicator::for_devices(&[device.clone(), device])?;
+//! let tensors = [ranks[0].queue().upload(&[1.0f32])?, ranks[1].queue().upload(&[2.0f32])?];
+//! for (comm, tensor) in ranks.iter_mut().zip(&tensors) {
+//!     let at = tensor.address();
+//!     // SAFETY: the tensor outlives the wait below, and only this queue uses it.
+//!     unsafe { raw::all_reduce(comm, at, at, 1, DataType::F32, Op::Sum)? };
+//! }
+//! assert_eq!(tensors[0].to_vec()?, [3.0]);
+//! # Ok::<(), rankfold::Error>(())
+//! ```
+//!
+//! # Safety
+//! Each address has as many elements behind it as its function says, in memory that the rank's GPU
+//! can reach. Until the call has run, and every replay of a graph that holds it, that memory stays
+//! allocated, no other stream writes to it, and no other stream reads an output.
+//!
+//! Null, misaligned and wrongly overlapping addresses are refused. The driver is not asked about an
+//! address, which would slow every call.
+
+use crate::collective::norm::{AllReduceRmsNorm, Epilogue};
+use crate::collective::{AllGather, AllReduce, Broadcast, Call, Collective, ReduceScatter};
+pub use crate::runtime::DataType;
+use crate::runtime::Region;
+use crate::{Communicator, Op, Reduction, Result};
+
+/// The parameters of [`crate::RmsNorm`], with addresses for its tensors.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct RmsNorm {
+    hidden: usize,
+    weight: u64,
+    bias: Option<u64>,
+    epsilon: f32,
+    weight_offset: f32,
+}
+
+/// [`Communicator::all_reduce`] of `len` elements. It is in place if `input` is `output`.
+///
+/// # Safety
+/// See the [module](self#safety).
+pub unsafe fn all_reduce(
+    comm: &mut Communicator,
+    input: u64,
+    output: u64,
+    len: usize,
+    data_type: DataType,
+    reduction: impl Into<Reduction>,
+) -> Result<()> {
+    // SAFETY: the caller vouches for the memory.
+    unsafe { submit(comm, &AllReduce(reduction.into()), (input, len), (output, len), data_type) }
+}
+
+/// [`Communicator::all_reduce_rms_norm`] of `len` elements, which are whole rows.
+///
+/// Each pair is an input and its output, and is in place if the two are equal.
+///
+/// # Safety
+/// See the [module](self#safety). The weight and the bias have one row of `data_type` each.
+pub unsafe fn all_reduce_rms_norm(
+    comm: &mut Communicator,
+    (input, output): (u64, u64),
+    (residual, new_residual): (u64, u64),
+    len: usize,
+    data_type: DataType,
+    norm: &RmsNorm,
+    reduction: impl Into<Reduction>,
+) -> Result<()> {
+    let RmsNorm { hidden, weight, bias, epsilon, weight_offset } = *norm;
+    // SAFETY: the caller vouches for the memory.
+    unsafe {
+        let region =
+            |name, address, len| Region::foreign(comm.queue(), name, address, len, data_type);
+        let epilogue = Epilogue {
+            weight: region("weight", weight, hidden)?,
+            bias: bias.map(|bias| region("bias", bias, hidden)).transpose()?,
+            residual: region("residual", residual, len)?,
+            new_residual: region("new residual", new_residual, len)?,
+            hidden,
+            epsilon,
+            weight_offset,
+        };
+        let kind = AllReduceRmsNorm { reduction: reduction.into(), epilogue };
+        submit(comm, &kind, (input, len), (output, len), data_type)
+    }
+}
+
+/// [`Communicator::all_gather`] of `part_len` elements from each rank. It is in place if `input` is
+/// this rank's part of `output`.
+///
+/// # Safety
+/// See the [module](self#safety). `output` has `part_len` elements for each rank.
+pub unsafe fn all_gather(
+    comm: &mut Communicator,
+    input: u64,
+    output: u64,
+    part_len: usize,
+    data_type: DataType,
+) -> Result<()> {
+    let len = part_len.saturating_mul(comm.world_size());
+    // SAFETY: the caller vouches for the memory.
+    unsafe { submit(comm, &AllGather, (input, part_len), (output, len), data_type) }
+}
+
+/// [`Communicator::reduce_scatter`] into `part_len` elements on each rank. It is in place if
+/// `output` is this rank's part of `input`.
+///
+/// # Safety
+/// See the [module](self#safety). `input` has `part_len` elements for each rank.
+pub unsafe fn reduce_scatter(
+    comm: &mut Communicator,
+    input: u64,
+    output: u64,
+    part_len: usize,
+    data_type: DataType,
+    op: Op,
+) -> Result<()> {
+    let len = part_len.saturating_mul(comm.world_size());
+    // SAFETY: the caller vouches for the memory.
+    unsafe { submit(comm, &ReduceScatter(op), (input, len), (output, part_len), data_type) }
+}
+
+/// [`Communicator::broadcast`] of `len` elements. It is in place if `input` is `output`. Ranks
+/// other than `root` ignore their `input`, which may be null.
+///
+/// # Safety
+/// See the [module](self#safety).
+pub unsafe fn broadcast(
+    comm: &mut Communicator,
+    input: u64,
+    output: u64,
+    len: usize,
+    data_type: DataType,
+    root: usize,
+) -> Result<()> {
+    // SAFETY: the caller vouches for the memory.
+    unsafe {
+        let region = |name, address| Region::foreign(comm.queue(), name, address, len, data_type);
+        let output = region("output", output)?;
+        let input = if comm.rank() == root { region("input", input)? } else { output };
+        comm.submit(&Call::new(&Broadcast { root }, input, output, data_type))
+    }
+}
+
+impl RmsNorm {
+    /// See [`crate::RmsNorm::new`].
+    pub fn new(hidden: usize, weight: u64, epsilon: f32) -> Self {
+        Self { hidden, weight, bias: None, epsilon, weight_offset: -0.0 }
+    }
+
+    /// See [`crate::RmsNorm::bias`].
+    pub fn bias(self, bias: u64) -> Self {
+        Self { bias: Some(bias), ..self }
+    }
+
+    /// See [`crate::RmsNorm::weight_offset`].
+    pub fn weight_offset(self, weight_offset: f32) -> Self {
+        Self { weight_offset, ..self }
+    }
+}
+
+/// Submits a call on an input and an output, each an address with its number of elements.
+///
+/// # Safety
+/// See the [module](self#safety).
+#[inline]
+unsafe fn submit(
+    comm: &Communicator,
+    kind: &dyn Collective,
+    input: (u64, usize),
+    output: (u64, usize),
+    data_type: DataType,
+) -> Result<()> {
+    // SAFETY: the caller vouches for the memory.
+    let region = |name, (address, len)| unsafe {
+        Region::foreign(comm.queue(), name, address, len, data_type)
+    };
+    comm.submit(&Call::new(kind, region("input", input)?, region("output", output)?, data_type))
+}

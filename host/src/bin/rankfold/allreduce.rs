@@ -1,0 +1,192 @@
+//! `rankfold allreduce`: one all-reduce, from a file to a file.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use clap::Args;
+use rankfold_kernels::protocol::device_comm::MAX_WORLD;
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+
+use super::choices::{self, AlgorithmChoice, CodecChoice, DeviceChoice, LinkChoice, OpChoice};
+use super::options::TuningOption;
+use super::output::Output;
+use super::{describe, quality, say, tensors};
+use rankfold::{Buffer, Codec, Communicator, Element, Op, Reduction, RmsNorm, bf16, f16};
+
+#[derive(Args)]
+pub(super) struct Options {
+    /// A file with the tensor `input` [ranks, ...] of F32, F16 or BF16, for 1 to 64 ranks
+    #[arg(value_name = "IN.safetensors")]
+    input: PathBuf,
+    /// Gets the tensor `output`, of the same shape, holding each rank's result
+    #[arg(long, value_name = "OUT.safetensors")]
+    out: PathBuf,
+    /// Where the ranks run; `auto` takes the GPUs if there are enough for them
+    #[arg(long, value_enum, default_value = "auto")]
+    device: DeviceChoice,
+    /// How the data moves; ring and tree round more than once, and the others give the same bits
+    #[arg(long, value_enum, default_value = "auto")]
+    algorithm: AlgorithmChoice,
+    /// How the ranks' values are combined
+    #[arg(long, value_enum, default_value = "sum")]
+    op: OpChoice,
+    /// Send the data in this codec, and print its noise and its bytes beside the exact result's
+    #[arg(long, value_enum)]
+    codec: Option<CodecChoice>,
+    /// Force the link; otherwise it is `peer` where that works
+    #[arg(long, value_enum)]
+    link: Option<LinkChoice>,
+    /// Also add `residual` [rows, hidden] and apply RMSNorm with `weight` [hidden], both of the
+    /// input's type; OUT then holds `output` and `residual`, each [ranks, rows, hidden]
+    #[arg(long)]
+    norm: bool,
+    /// The norm's epsilon
+    #[arg(long, requires = "norm", default_value = "1e-5", allow_hyphen_values = true)]
+    eps: f32,
+    #[command(flatten)]
+    tuning: TuningOption,
+}
+
+/// Runs a job in one element type, and returns the named results.
+type Runner = fn(&Job<'_>, &mut [Communicator]) -> Result<Vec<(&'static str, Vec<u8>)>>;
+
+/// The file's tensors, checked.
+struct Job<'a> {
+    input: TensorView<'a>,
+    world: usize,
+    op: Op,
+    reduction: Reduction,
+    codec: Option<Codec>,
+    norm: Option<Norm<'a>>,
+    runner: Runner,
+}
+
+struct Norm<'a> {
+    residual: TensorView<'a>,
+    weight: TensorView<'a>,
+    epsilon: f32,
+}
+
+pub(super) fn run(options: &Options) -> Result<()> {
+    let bytes = tensors::read_file(&options.input)?;
+    let job = Job::read(&bytes, options)
+        .with_context(|| format!("cannot use {}", options.input.display()))?;
+    let builder = choices::builder(options.link).tuning(options.tuning.load()?);
+    let output = Output::prepare(&options.out)?;
+
+    let devices = options.device.for_ranks(job.world)?;
+    let mut ranks = builder.for_devices(&devices)?;
+    let results = (job.runner)(&job, &mut ranks)?;
+    let (dtype, shape) = (job.input.dtype(), job.input.shape());
+    output.commit(&tensors::serialize(dtype, shape, &results)?)?;
+    let (op, world, place, link) = (job.op, job.world, describe(&devices), ranks[0].link());
+    eprintln!(
+        "took the {op} of {dtype} {shape:?} over {world} ranks on {place}, through {link} memory"
+    );
+    Ok(())
+}
+
+impl<'a> Job<'a> {
+    fn read(bytes: &'a [u8], options: &Options) -> Result<Self> {
+        let file = tensors::parse(bytes)?;
+        let input = tensors::named(&file, "input")?;
+        let world = match *input.shape() {
+            [world @ 1..=MAX_WORLD, ..] => world,
+            ref shape => {
+                bail!("`input` has shape {shape:?}, but needs [ranks, ...] with 1 to 64 ranks")
+            }
+        };
+        let runner = match input.dtype() {
+            Dtype::F32 => reduce::<f32>,
+            Dtype::F16 => reduce::<f16>,
+            Dtype::BF16 => reduce::<bf16>,
+            other => bail!("`input` is {other}, but must be F32, F16 or BF16"),
+        };
+        let (op, codec) = (Op::from(options.op), options.codec.map(Codec::from));
+        let reduction =
+            codec.into_iter().fold(op.using(options.algorithm.into()), Reduction::encoded);
+        let norm = options.norm.then(|| Norm::read(&file, &input, options.eps)).transpose()?;
+        Ok(Self { input, world, op, reduction, codec, norm, runner })
+    }
+}
+
+impl<'a> Norm<'a> {
+    fn read(file: &SafeTensors<'a>, input: &TensorView<'_>, epsilon: f32) -> Result<Self> {
+        let &[_, rows, hidden] = input.shape() else {
+            bail!(
+                "`input` has shape {:?}, but the norm needs [ranks, rows, hidden]",
+                input.shape()
+            );
+        };
+        let matching = |name, shape: &[usize]| {
+            let tensor = tensors::named(file, name)?;
+            let (actual, expected) = ((tensor.dtype(), tensor.shape()), (input.dtype(), shape));
+            if actual != expected {
+                bail!(
+                    "`{name}` is {} {:?}, but must be {} {shape:?}",
+                    actual.0,
+                    actual.1,
+                    expected.0
+                );
+            }
+            Ok(tensor)
+        };
+        Ok(Self {
+            residual: matching("residual", &[rows, hidden])?,
+            weight: matching("weight", &[hidden])?,
+            epsilon,
+        })
+    }
+}
+
+fn reduce<T: Element + Into<f64>>(
+    job: &Job<'_>,
+    ranks: &mut [Communicator],
+) -> Result<Vec<(&'static str, Vec<u8>)>> {
+    let (input, reduction) = (tensors::elements::<T>(&job.input), job.reduction);
+    let len = input.len() / job.world;
+    let of_rank = |rank| &input[rank * len..][..len];
+    let mut all_reduce = |reduction: Reduction| -> Result<_> {
+        let mut values = upload(ranks, of_rank)?;
+        for (comm, values) in ranks.iter_mut().zip(&mut values) {
+            comm.all_reduce_in_place(values, reduction)?;
+        }
+        Ok(values)
+    };
+    let mut coded = None;
+    if let Some(codec) = job.codec {
+        let values = coded.insert(all_reduce(reduction)?)[0].to_vec()?;
+        let exact = all_reduce(job.op.into())?[0].to_vec()?;
+        say(quality::table(&input, (job.op, job.world), &exact, codec, &values).trim_end())?;
+    }
+    let Some(Norm { residual, weight, epsilon }) = &job.norm else {
+        let values = coded.map_or_else(|| all_reduce(reduction), Ok)?;
+        return Ok(vec![("output", download(&values)?)]);
+    };
+
+    let mut values = upload(ranks, of_rank)?;
+    let [residual, weight] = [residual, weight].map(tensors::elements::<T>);
+    let (mut residuals, weights) = (upload(ranks, |_| &residual)?, upload(ranks, |_| &weight)?);
+    for (rank, comm) in ranks.iter_mut().enumerate() {
+        let norm = RmsNorm::new(weight.len(), &weights[rank], *epsilon);
+        comm.all_reduce_rms_norm(&mut values[rank], &mut residuals[rank], &norm, reduction)?;
+    }
+    Ok(vec![("output", download(&values)?), ("residual", download(&residuals)?)])
+}
+
+fn upload<'v, T: Element>(
+    ranks: &[Communicator],
+    of_rank: impl Fn(usize) -> &'v [T],
+) -> rankfold::Result<Vec<Buffer<T>>> {
+    ranks.iter().map(|comm| comm.queue().upload(of_rank(comm.rank()))).collect()
+}
+
+/// The bytes of all ranks' buffers, one after the other.
+fn download<T: Element>(buffers: &[Buffer<T>]) -> rankfold::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    for buffer in buffers {
+        bytes.extend_from_slice(bytemuck::cast_slice(&buffer.to_vec()?));
+    }
+    Ok(bytes)
+}

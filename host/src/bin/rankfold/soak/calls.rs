@@ -1,0 +1,172 @@
+//! Random calls, and where their buffers lie.
+//!
+//! Each rank has one input arena, with a section for each type, and one output arena. Every call of
+//! a batch has its own part of the output, with a gap after it.
+
+use std::ops::Range;
+
+use fastrand::Rng;
+
+use super::Scale;
+use rankfold::{Algorithm, Codec, Op, Reduction, Wire};
+
+/// A view starts up to this many elements past a multiple of 16 bytes.
+pub(super) const MAX_SKEW: usize = 7;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Type {
+    F32,
+    F16,
+    Bf16,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Method {
+    Exact(Algorithm),
+    Encoded(Codec),
+    Narrowed(Wire),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Kind {
+    AllReduce(Op, Method),
+    Norm { hidden: usize, algorithm: Algorithm, is_split: bool },
+    AllGather,
+    ReduceScatter(Op),
+    Broadcast { root: usize },
+    Barrier,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Call {
+    pub kind: Kind,
+    pub dtype: Type,
+    /// Of the larger buffer.
+    pub len: usize,
+    pub in_place: bool,
+    /// The first element of its input in the type's section, before the skew.
+    pub start: usize,
+    /// The skew differs from rank to rank, unless this is 0.
+    skew_seed: usize,
+    /// Where its part of the output arena starts.
+    pub output_bytes: usize,
+    /// A rank that comes late, and by how many nanoseconds.
+    pub late: Option<(usize, u64)>,
+}
+
+pub(super) struct Batch {
+    pub calls: Vec<Call>,
+    pub output_bytes: usize,
+    pub is_registered: bool,
+}
+
+impl Type {
+    pub const ALL: [Self; 3] = [Self::F32, Self::F16, Self::Bf16];
+
+    pub fn size(self) -> usize {
+        if self == Self::F32 { 4 } else { 2 }
+    }
+}
+
+impl Method {
+    pub fn of(self, op: Op) -> Reduction {
+        match self {
+            Self::Exact(algorithm) => op.using(algorithm),
+            Self::Encoded(codec) => op.encoded(codec),
+            Self::Narrowed(wire) => op.narrowed(wire),
+        }
+    }
+}
+
+impl Batch {
+    pub fn random(world: usize, scale: Scale, rng: &mut Rng) -> Self {
+        let (is_registered, mut output_bytes) = (rng.bool(), 0);
+        let mut call = |_| {
+            let mut call = Call::random(world, scale.max_len, rng);
+            // Ranks must agree on whether a registered view is aligned.
+            call.skew_seed *= usize::from(!is_registered || rng.bool());
+            call.output_bytes = output_bytes;
+            output_bytes +=
+                (2 * (call.len + MAX_SKEW + 1) * call.dtype.size()).next_multiple_of(16);
+            call
+        };
+        Self { calls: (0..scale.calls).map(&mut call).collect(), output_bytes, is_registered }
+    }
+}
+
+impl Call {
+    fn random(world: usize, max_len: usize, rng: &mut Rng) -> Self {
+        use Algorithm::{Auto, OneShot, Pull, Ring, Tree, TwoShot};
+        fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+            choices[rng.usize(..choices.len())]
+        }
+        let dtype = pick(rng, &Type::ALL);
+        // Most calls are small, where ranks race most.
+        let most = if rng.u8(..32) == 0 { max_len } else { max_len.min(1 << 14) };
+        let bound = most >> rng.u32(..12);
+        let mut len = rng.usize(..=bound) & if rng.bool() { !7 } else { !0 };
+        let op =
+            pick(rng, &[Op::Sum, Op::Sum, Op::Sum, Op::Average, Op::Product, Op::Min, Op::Max]);
+        let adding = pick(rng, &[Op::Sum, Op::Average]);
+        let kind = match rng.u8(..16) {
+            0..6 => Kind::AllReduce(
+                op,
+                Method::Exact(pick(rng, &[Auto, OneShot, TwoShot, Pull, Ring, Tree])),
+            ),
+            6 => Kind::AllReduce(op, Method::Encoded(Codec::Raw)),
+            // The codec on the CPU has no `f16` scales for a sum in `f32`.
+            7 | 8 if dtype != Type::F16 => Kind::AllReduce(
+                adding,
+                Method::Encoded(pick(rng, &[Codec::Q8, Codec::Q6, Codec::Q4, Codec::Q3])),
+            ),
+            9 if dtype == Type::F32 => {
+                Kind::AllReduce(adding, Method::Narrowed(pick(rng, &[Wire::F16, Wire::Bf16])))
+            }
+            7..12 => {
+                let (hidden, is_split) =
+                    ((len / rng.usize(1..=8)).clamp(1, 8192), rng.u8(..4) == 0);
+                len -= len % hidden;
+                let algorithms = [OneShot, TwoShot, Auto, Pull];
+                Kind::Norm {
+                    hidden,
+                    algorithm: pick(rng, &algorithms[is_split.into()..]),
+                    is_split,
+                }
+            }
+            12 => Kind::AllGather,
+            13 => Kind::ReduceScatter(op),
+            14 => Kind::Broadcast { root: rng.usize(..world) },
+            _ => Kind::Barrier,
+        };
+        if matches!(kind, Kind::AllGather | Kind::ReduceScatter(_)) {
+            len -= len % world;
+        }
+        Self {
+            kind,
+            dtype,
+            len: if matches!(kind, Kind::Barrier) { 0 } else { len },
+            in_place: rng.bool(),
+            start: rng.usize(..=max_len - len) & !7,
+            skew_seed: if rng.bool() { 0 } else { rng.usize(1..64) },
+            output_bytes: 0,
+            late: (rng.u8(..16) == 0).then(|| (rng.usize(..world), rng.u64(..50_000))),
+        }
+    }
+
+    /// The elements of a rank's section that it reads.
+    pub fn input(&self, rank: usize) -> Range<usize> {
+        let start = self.start + self.skew(rank);
+        start..start + self.len
+    }
+
+    /// The bytes of a rank's output arena for its result, and then for a norm's new residual.
+    pub fn outputs(&self, rank: usize) -> Range<usize> {
+        let start = self.output_bytes + self.skew(rank) * self.dtype.size();
+        start..start + 2 * self.len * self.dtype.size()
+    }
+
+    /// With a seed, no rank's view starts on 16 bytes.
+    fn skew(&self, rank: usize) -> usize {
+        if self.skew_seed == 0 { 0 } else { [1, 2, 3, 5, 6, 7][(self.skew_seed + rank) % 6] }
+    }
+}

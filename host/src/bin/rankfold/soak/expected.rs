@@ -1,0 +1,152 @@
+//! The inputs, and what each call must make of them, in plain loops.
+
+use anyhow::Result;
+use fastrand::Rng;
+
+use super::calls::{Call, Kind, MAX_SKEW, Method, Type};
+use rankfold::{Algorithm, Op, Wire, bf16, f16};
+
+pub(super) const EPSILON: f32 = 1e-5;
+
+/// One set of inputs, by type. Each value is exact in its type.
+pub(super) struct Inputs {
+    /// For each rank.
+    pub own: Vec<[Vec<f32>; 3]>,
+    /// The residuals and weights, which all ranks share.
+    pub shared: [Vec<f32>; 3],
+}
+
+impl Type {
+    pub fn round(self, value: f32) -> f32 {
+        match self {
+            Self::F32 => value,
+            Self::F16 => f16::from_f32(value).to_f32(),
+            Self::Bf16 => bf16::from_f32(value).to_f32(),
+        }
+    }
+
+    pub fn to_bytes(self, values: &[f32]) -> Vec<u8> {
+        let values = values.iter().copied();
+        match self {
+            Self::F32 => values.flat_map(f32::to_le_bytes).collect(),
+            Self::F16 => values.flat_map(|value| f16::from_f32(value).to_le_bytes()).collect(),
+            Self::Bf16 => values.flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect(),
+        }
+    }
+
+    fn read(self, bytes: &[u8]) -> f32 {
+        match self {
+            Self::F32 => bytemuck::pod_read_unaligned(bytes),
+            Self::F16 => bytemuck::pod_read_unaligned::<f16>(bytes).to_f32(),
+            Self::Bf16 => bytemuck::pod_read_unaligned::<bf16>(bytes).to_f32(),
+        }
+    }
+}
+
+impl Inputs {
+    /// Uniform in [-1, 1).
+    pub fn random(world: usize, max_len: usize, rng: &mut Rng) -> Self {
+        let len = (max_len + MAX_SKEW).next_multiple_of(8);
+        let mut sections = || {
+            Type::ALL.map(|dtype| (0..len).map(|_| dtype.round(2.0 * rng.f32() - 1.0)).collect())
+        };
+        Self { shared: sections(), own: (0..world).map(|_| sections()).collect() }
+    }
+
+    /// The result on every rank. For a reduce-scatter it is all the parts, and for a norm the new
+    /// residual.
+    pub fn result(&self, call: &Call) -> Result<Vec<f32>> {
+        let (dtype, world) = (call.dtype, self.own.len());
+        let inputs: Vec<_> = (0..world).map(|rank| self.input(call, rank)).collect();
+        let exact = |op| fold(&inputs, op, world, dtype);
+        Ok(match call.kind {
+            Kind::AllReduce(op, Method::Exact(Algorithm::Ring)) => ring(&inputs, op, dtype),
+            Kind::AllReduce(op, Method::Exact(Algorithm::Tree)) => {
+                let groups = inputs.chunks((world as f64).sqrt().ceil() as usize);
+                fold(
+                    &groups.map(|group| fold(group, op, 1, dtype)).collect::<Vec<_>>(),
+                    op,
+                    world,
+                    dtype,
+                )
+            }
+            Kind::AllReduce(op, Method::Encoded(codec)) => {
+                let coded = |values: &[f32]| codec.decode::<f32>(&codec.encode(values), call.len);
+                let decoded =
+                    inputs.iter().map(|input| coded(input)).collect::<Result<Vec<_>, _>>()?;
+                coded(&fold(&decoded, op, world, Type::F32))?
+                    .into_iter()
+                    .map(|value| dtype.round(value))
+                    .collect()
+            }
+            Kind::AllReduce(op, Method::Narrowed(wire)) => {
+                let wire = if wire == Wire::F16 { Type::F16 } else { Type::Bf16 };
+                let narrowed: Vec<_> =
+                    inputs.iter().map(|input| fold(&[input], Op::Sum, 1, wire)).collect();
+                fold(&narrowed, op, world, wire)
+            }
+            Kind::AllReduce(op, Method::Exact(_)) | Kind::ReduceScatter(op) => exact(op),
+            Kind::Norm { .. } => fold(&[&exact(Op::Sum), self.residual(call)], Op::Sum, 1, dtype),
+            Kind::AllGather => {
+                let part = call.len / world;
+                (0..world).flat_map(|rank| &inputs[rank][rank * part..][..part]).copied().collect()
+            }
+            Kind::Broadcast { root } => inputs[root].to_vec(),
+            Kind::Barrier => Vec::new(),
+        })
+    }
+
+    pub fn input(&self, call: &Call, rank: usize) -> &[f32] {
+        &self.own[rank][call.dtype as usize][call.input(rank)]
+    }
+
+    /// Whether `output` is within the error bound of the exact norm of the new `residual`.
+    pub fn is_norm_of(&self, output: &[u8], residual: &[f32], dtype: Type, hidden: usize) -> bool {
+        let (roundoff, least) = [(-24, -149), (-11, -24), (-8, -133)][dtype as usize];
+        let (relative, absolute) = (2f64.powi(roundoff) + 2f64.powi(-16), 2f64.powi(least + 1));
+        output.chunks(hidden * dtype.size()).zip(residual.chunks(hidden)).all(|(output, row)| {
+            let squares: f64 = row.iter().map(|&value| f64::from(value).powi(2)).sum();
+            let scale = (squares / hidden as f64 + f64::from(EPSILON)).sqrt().recip();
+            let mut elements =
+                output.chunks(dtype.size()).zip(row).zip(&self.shared[dtype as usize]);
+            elements.all(|((actual, &value), &weight)| {
+                let exact = f64::from(value) * scale * f64::from(weight);
+                (f64::from(dtype.read(actual)) - exact).abs() <= relative * exact.abs() + absolute
+            })
+        })
+    }
+
+    fn residual(&self, call: &Call) -> &[f32] {
+        &self.shared[call.dtype as usize][call.start..][..call.len]
+    }
+}
+
+/// In order and in `f32`. An average divides by `count` before the one rounding.
+fn fold(inputs: &[impl AsRef<[f32]>], op: Op, count: usize, dtype: Type) -> Vec<f32> {
+    let apply = |a: f32, b: f32| match op {
+        Op::Product => a * b,
+        Op::Min => std::cmp::min_by(a, b, f32::total_cmp),
+        Op::Max => std::cmp::max_by(a, b, f32::total_cmp),
+        Op::Sum | Op::Average => a + b,
+        other => unreachable!("the soak makes no call with {other}"),
+    };
+    let mut folded = inputs[0].as_ref().to_vec();
+    for input in &inputs[1..] {
+        folded.iter_mut().zip(input.as_ref()).for_each(|(a, &b)| *a = apply(*a, b));
+    }
+    let divisor = if op == Op::Average { count as f32 } else { 1.0 };
+    folded.into_iter().map(|value| dtype.round(value / divisor)).collect()
+}
+
+fn ring(inputs: &[&[f32]], op: Op, dtype: Type) -> Vec<f32> {
+    let (world, len) = (inputs.len(), inputs[0].len());
+    let share = |first: usize| {
+        let of = |hop: usize| {
+            &inputs[(first + hop) % world][first * len / world..(first + 1) * len / world]
+        };
+        (1..world).fold(of(0).to_vec(), |folded, hop| {
+            fold(&[&folded[..], of(hop)], op, if hop + 1 == world { world } else { 1 }, dtype)
+        })
+    };
+    (0..world).flat_map(share).collect()
+}

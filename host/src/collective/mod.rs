@@ -1,0 +1,90 @@
+//! The collectives. Each has a file that validates, plans and launches it, on one machine and
+//! across several.
+
+mod all_gather;
+mod all_reduce;
+mod barrier;
+mod broadcast;
+mod kernels;
+pub(crate) mod norm;
+mod operands;
+mod rank;
+mod reduce_scatter;
+mod routed;
+mod signature;
+
+use bytemuck::Pod;
+
+pub(crate) use all_gather::AllGather;
+pub(crate) use all_reduce::AllReduce;
+pub(crate) use barrier::Barrier;
+pub(crate) use broadcast::Broadcast;
+pub(crate) use kernels::Kernels;
+pub(crate) use rank::{Launcher, Rank};
+pub(crate) use reduce_scatter::ReduceScatter;
+pub(crate) use signature::Signature;
+
+use crate::plan::Plan;
+use crate::runtime::{ElementType, Region};
+use crate::{Result, View};
+
+/// One call of a collective, without its types and not yet checked.
+#[derive(Clone, Copy)]
+pub(crate) struct Call<'a> {
+    pub kind: &'a dyn Collective,
+    pub input: Region<'a>,
+    pub output: Region<'a>,
+    pub element: ElementType,
+    /// The caller's work between the two halves of a split call.
+    pub between: Option<&'a dyn Fn()>,
+}
+
+/// A kind of call, with the arguments that only that kind has.
+pub(crate) trait Collective {
+    /// Checks the call and chooses its plan. After that, only the driver can fail a launch.
+    fn plan(&self, rank: &Rank, call: &Call<'_>) -> Result<Plan>;
+
+    /// What must be the same on every rank.
+    fn signature(&self, rank: &Rank, call: &Call<'_>, plan: Plan) -> Signature;
+
+    /// Enqueues the call, or the first half of a split one.
+    ///
+    /// # Safety
+    /// `plan` is what [`plan`](Self::plan) gave for this rank and call. The first half of a split
+    /// call is followed by the second, before any other collective of the rank.
+    unsafe fn launch(&self, on: &Launcher<'_>, call: &Call<'_>, plan: Plan) -> Result<()>;
+
+    /// Enqueues the second half of a split call.
+    ///
+    /// # Safety
+    /// The first half is the rank's latest collective.
+    unsafe fn finish(&self, _: &Launcher<'_>, _: &Call<'_>, _: Plan) -> Result<()> {
+        Ok(())
+    }
+
+    /// The memory that it uses beside the call's input and output.
+    fn other_regions(&self) -> Vec<Region<'_>> {
+        Vec::new()
+    }
+}
+
+impl<'a> Call<'a> {
+    #[inline]
+    pub fn new(
+        kind: &'a dyn Collective,
+        input: Region<'a>,
+        output: Region<'a>,
+        element: impl Into<ElementType>,
+    ) -> Self {
+        Self { kind, input, output, element: element.into(), between: None }
+    }
+
+    #[inline]
+    pub fn typed<T: Pod>(
+        kind: &'a dyn Collective,
+        input: View<'a, T>,
+        output: View<'a, T>,
+    ) -> Self {
+        Self::new(kind, input.region, output.region, ElementType::of::<T>())
+    }
+}

@@ -1,0 +1,120 @@
+//! Residual add and RMSNorm on one GPU, with no all-reduce.
+
+use std::sync::Arc;
+
+use rankfold_kernels::float::FloatType;
+use rankfold_kernels::norm::{self, ALONE_WIDTH, Rows};
+use rankfold_kernels::protocol::chunks::Chunks;
+use rankfold_kernels::protocol::phase::SHARED_BYTES;
+
+use super::epilogue::{Batch, Epilogue};
+use crate::collective::kernels::Variant;
+use crate::plan::Budget;
+use crate::plan::norm::Work;
+use crate::runtime::{LockedQueue, Region};
+use crate::{Device, Queue, Result};
+
+/// The kernels as one queue launches them.
+pub(super) struct Alone {
+    staged: Variant<Rows>,
+    unstaged: Variant<Rows>,
+    dependent: bool,
+}
+
+/// Checks and enqueues a norm.
+pub(crate) fn run_alone(
+    queue: &Queue,
+    input: Region<'_>,
+    output: Region<'_>,
+    dtype: FloatType,
+    epilogue: Epilogue<'_>,
+) -> Result<()> {
+    epilogue.check(queue, input, output, dtype)?;
+    if input.bytes == 0 {
+        return Ok(());
+    }
+    let (kernels, mut queue) = (Alone::of(queue)?, queue.lock());
+    let regions = || [input, output].into_iter().chain(epilogue.regions());
+    queue.keep_alive_in_graph(|| regions().filter_map(Region::keep_alive));
+    // SAFETY: the arguments have passed their checks.
+    unsafe { kernels.launch(&queue, epilogue.batch(input, output, dtype)) }
+}
+
+/// Loads the kernels for a rank on `queue`. With several ranks, the most careful settings hold.
+pub(crate) fn load_alone(queue: &Queue, ranks_per_gpu: usize, dependent: bool) -> Result<()> {
+    let (ranks_per_gpu, dependent) =
+        Alone::loaded(queue).map_or((ranks_per_gpu, dependent), |earlier| {
+            let earlier_ranks = earlier.staged.budget.ranks_per_gpu as usize;
+            (ranks_per_gpu.max(earlier_ranks), dependent && earlier.dependent)
+        });
+    let loaded = Alone::load(queue.device(), ranks_per_gpu, dependent)?;
+    *queue.local_norm_slot() = Some(loaded);
+    Ok(())
+}
+
+impl Alone {
+    /// Loads them, unless that has been done.
+    pub fn of(queue: &Queue) -> Result<Arc<Self>> {
+        if let Some(loaded) = Self::loaded(queue) {
+            return Ok(loaded);
+        }
+        let loaded = Self::load(queue.device(), 1, true)?;
+        queue.local_norm_slot().get_or_insert(loaded.clone());
+        Ok(loaded)
+    }
+
+    pub fn check(&self, batch: Batch) -> Result<()> {
+        let Some((_, work)) = work(batch) else { return Ok(()) };
+        work.check(self.staged_budget(batch), self.unstaged.budget, false)
+    }
+
+    /// # Safety
+    /// The batch has passed its checks for `queue`, which these kernels were loaded for.
+    pub unsafe fn launch(&self, queue: &LockedQueue<'_>, batch: Batch) -> Result<()> {
+        let Some((chunks, work)) = work(batch) else { return Ok(()) };
+        let choose =
+            |work: Work| work.choose(self.staged_budget(batch), self.unstaged.budget, false);
+        // Another group's waiting calls may leave only a quarter of a multiprocessor, until the
+        // collective behind this launch has run.
+        let (geometry, is_staged) =
+            choose(Work { least_slots: 4, ..work }).or_else(|_| choose(work))?;
+        let Variant { function, budget } = if is_staged { &self.staged } else { &self.unstaged };
+        // Blocks that start early wait behind the call before, and could keep a peer that it waits
+        // for from becoming resident. So only a launch within a collective's budget may start
+        // early.
+        let is_narrow = geometry.grid <= budget.max_grid(geometry.block, geometry.shared_bytes) / 2;
+        let shape = geometry.shape().dependent(self.dependent && is_narrow);
+        // SAFETY: the checked batch and its geometry meet the conditions of `Rows`.
+        unsafe { queue.launch(function, shape, &batch.rows(chunks, work.width, geometry)) }
+    }
+
+    fn loaded(queue: &Queue) -> Option<Arc<Self>> {
+        queue.local_norm_slot().clone()?.downcast().ok()
+    }
+
+    fn load(device: &Device, ranks_per_gpu: usize, dependent: bool) -> Result<Arc<Self>> {
+        let variant = |function| -> Result<_> {
+            let mut variant = Variant::new(device, function, ranks_per_gpu, SHARED_BYTES)?;
+            // Its blocks wait for no peer, so it may take twice a collective's budget.
+            variant.budget.gpu.multiprocessors *= 2;
+            Ok(variant)
+        };
+        let staged = variant(device.load_embedded::<norm::Alone<true>>()?)?;
+        let unstaged = variant(device.load_embedded::<norm::Alone<false>>()?)?;
+        Ok(Arc::new(Self { staged, unstaged, dependent }))
+    }
+
+    fn staged_budget(&self, batch: Batch) -> Option<Budget> {
+        batch.is_whole.then_some(self.staged.budget)
+    }
+}
+
+/// There is none for no rows.
+fn work(batch: Batch) -> Option<(Chunks, Work)> {
+    let chunks = (batch.row_count() > 0).then(|| Chunks::new(batch.row_count(), 1 << 30, 1))?;
+    let (rows, row_bytes) = (chunks.each, batch.row_bytes());
+    Some((
+        chunks,
+        Work { rows, row_bytes, width: ALONE_WIDTH, fan_in: ALONE_WIDTH, least_slots: 1 },
+    ))
+}

@@ -1,0 +1,200 @@
+//! The all-reduce with residual add and RMSNorm.
+//!
+//! A sum through the Lamport buffers of one machine is *fused*: one kernel does both. Any other
+//! reduction is a plain all-reduce, followed by the norm alone.
+
+mod alone;
+mod epilogue;
+
+use rankfold_kernels::catalog;
+use rankfold_kernels::norm::{Args, Rows};
+use rankfold_kernels::protocol::chunks::Chunks;
+
+use alone::Alone;
+pub(crate) use alone::{load_alone, run_alone};
+use epilogue::Batch;
+pub(crate) use epilogue::Epilogue;
+
+use super::kernels::{Variant, Variants};
+use super::operands::Operands;
+use super::{AllReduce, Call, Collective, Launcher, Rank, Signature};
+use crate::plan::norm::{self, Work};
+use crate::plan::{AllReduceRequest, Pattern, Plan, Protocol, lamport};
+use crate::runtime::Region;
+use crate::transport::Layout;
+use crate::{Algorithm, Error, Op, Reduction, Result, Shape};
+
+pub(crate) struct AllReduceRmsNorm<'a> {
+    pub reduction: Reduction,
+    pub epilogue: Epilogue<'a>,
+}
+
+/// A fused kernel family at work on some rows.
+struct Fused<'r> {
+    variants: &'r Variants<Args>,
+    batch: Batch,
+    pattern: Pattern,
+}
+
+impl Collective for AllReduceRmsNorm<'_> {
+    fn plan(&self, rank: &Rank, call: &Call<'_>) -> Result<Plan> {
+        let operands @ Operands { input, output, dtype, .. } = self.operands(call)?;
+        self.epilogue.check(rank.queue(), input, output, dtype)?;
+        let (batch, is_split) = (self.batch(operands), call.between.is_some());
+        // In a Lamport buffer, a short row is padded.
+        let bytes = 16 * u64::from(norm::columns(batch.row_bytes(), 1)) * batch.row_count();
+        let request =
+            AllReduceRequest { bytes, ..AllReduce(self.reduction).request(rank, operands) };
+        let plan = request.plan(&rank.rules, &rank.rules.all_reduce_rms_norm)?;
+        if is_split && self.reduction.algorithm == Algorithm::OneShot {
+            let expected = "another in the split form, such as two-shot or auto";
+            return Err(Error::invalid("algorithm", Algorithm::OneShot, expected));
+        }
+        if !self.is_fused(rank, plan) {
+            return Alone::of(rank.queue())?.check(batch.in_place()).map(|()| plan);
+        }
+        let is_one_shot = plan.pattern == Pattern::OneShot
+            && !is_split
+            && chunk_rows(rank, batch, Pattern::OneShot).is_ok();
+        let pattern = if is_one_shot { Pattern::OneShot } else { Pattern::TwoShot };
+        if is_split {
+            let (front, back) = split(rank, batch)?;
+            front.check(rank).and_then(|()| back.check(rank))?;
+        } else {
+            Fused::whole(rank, batch, pattern).check(rank)?;
+        }
+        Ok(pattern.by(Protocol::Lamport))
+    }
+
+    fn signature(&self, rank: &Rank, call: &Call<'_>, plan: Plan) -> Signature {
+        let plain = AllReduce(self.reduction).signature(rank, call, plan);
+        let is_split = call.between.is_some() && self.is_fused(rank, plan);
+        let name =
+            if is_split { "split all-reduce with RMSNorm" } else { "all-reduce with RMSNorm" };
+        let details = [plain.details[0], self.epilogue.hidden as u32, 0, 0];
+        Signature { name, details, ..plain }
+    }
+
+    unsafe fn launch(&self, on: &Launcher<'_>, call: &Call<'_>, plan: Plan) -> Result<()> {
+        let (operands, is_split) = (self.operands(call)?, call.between.is_some());
+        let (rank, batch) = (on.rank, self.batch(operands));
+        // SAFETY: planning has checked the buffers, and the caller vouches for the second half.
+        unsafe {
+            if !self.is_fused(rank, plan) {
+                AllReduce(self.reduction).enqueue(on, operands, plan, true)?;
+                return if is_split { Ok(()) } else { self.finish(on, call, plan) };
+            }
+            if !is_split {
+                return Fused::whole(rank, batch, plan.pattern).launch(on);
+            }
+            let (front, back) = split(rank, batch)?;
+            front.launch(on)?;
+            let Some((_, _, rows)) = back.choose(rank)? else { return Ok(()) };
+            let exchange = rank.kernels.get::<catalog::NormExchange>().pick(batch.is_whole);
+            let shape = lamport::shape(exchange.budget, rows.chunks.each * rows.columns);
+            on.launch(exchange, shape, |comm| Args { comm, rows })
+        }
+    }
+
+    unsafe fn finish(&self, on: &Launcher<'_>, call: &Call<'_>, plan: Plan) -> Result<()> {
+        let batch = self.batch(self.operands(call)?);
+        // SAFETY: planning has checked the buffers, and the first half has just been enqueued.
+        unsafe {
+            match self.is_fused(on.rank, plan) {
+                true => split(on.rank, batch)?.1.launch(on),
+                false => Alone::of(on.rank.queue())?.launch(&on.queue, batch.in_place()),
+            }
+        }
+    }
+
+    fn other_regions(&self) -> Vec<Region<'_>> {
+        self.epilogue.regions().into()
+    }
+}
+
+impl AllReduceRmsNorm<'_> {
+    fn operands<'c>(&self, call: &Call<'c>) -> Result<Operands<'c>> {
+        Operands::reducing(call, self.reduction.op)
+    }
+
+    fn batch(&self, Operands { input, output, dtype, .. }: Operands<'_>) -> Batch {
+        self.epilogue.batch(input, output, dtype)
+    }
+
+    fn is_fused(&self, rank: &Rank, plan: Plan) -> bool {
+        plan.protocol == Protocol::Lamport
+            && self.reduction.op == Op::Sum
+            && rank.inter_node().is_none()
+    }
+}
+
+impl<'r> Fused<'r> {
+    /// The kernel that both exchanges and normalises.
+    fn whole(rank: &'r Rank, batch: Batch, pattern: Pattern) -> Self {
+        let variants = match pattern {
+            Pattern::TwoShot => rank.kernels.get::<catalog::NormTwoShot>(),
+            _ => rank.kernels.get::<catalog::NormOneShot>(),
+        };
+        Self { variants, batch, pattern }
+    }
+
+    fn check(&self, rank: &Rank) -> Result<()> {
+        let Some((_, work)) = self.work(rank)? else { return Ok(()) };
+        let exact = self.exact().map(|exact| exact.budget);
+        work.check(exact, self.variants.general().budget, self.batch.is_whole)
+    }
+
+    /// # Safety
+    /// The batch has passed its checks. The finishing kernel follows its exchange.
+    unsafe fn launch(&self, on: &Launcher<'_>) -> Result<()> {
+        let Some((variant, shape, rows)) = self.choose(on.rank)? else { return Ok(()) };
+        // SAFETY: the checked batch and its geometry meet the conditions of `Args`.
+        unsafe { on.launch(variant, shape, |comm| Args { comm, rows }) }
+    }
+
+    /// There is nothing to launch for no rows.
+    fn choose(&self, rank: &Rank) -> Result<Option<(&'r Variant<Args>, Shape, Rows)>> {
+        let Some((chunks, work)) = self.work(rank)? else { return Ok(None) };
+        let (exact, general) = (self.exact(), self.variants.general());
+        let (geometry, is_exact) =
+            work.choose(exact.map(|exact| exact.budget), general.budget, self.batch.is_whole)?;
+        let variant = exact.filter(|_| is_exact).unwrap_or(general);
+        Ok(Some((variant, geometry.shape(), self.batch.rows(chunks, work.width, geometry))))
+    }
+
+    fn work(&self, rank: &Rank) -> Result<Option<(Chunks, Work)>> {
+        let (limit, row_bytes) =
+            (chunk_rows(rank, self.batch, self.pattern)?, self.batch.row_bytes());
+        let (width, fan_in) = (rank.topology.width(self.pattern), rank.topology.world);
+        Ok((self.batch.row_count() > 0).then(|| {
+            let chunks = Chunks::new(self.batch.row_count(), limit, 1);
+            (chunks, Work { rows: chunks.each, row_bytes, width, fan_in, least_slots: 1 })
+        }))
+    }
+
+    fn exact(&self) -> Option<&'r Variant<Args>> {
+        self.variants.exact.as_ref().filter(|_| self.batch.is_whole)
+    }
+}
+
+/// Only a split call's last chunk is split. This gives the kernel for the rows before it, and the
+/// one that finishes it.
+fn split(rank: &Rank, batch: Batch) -> Result<(Fused<'_>, Fused<'_>)> {
+    let (pattern, variants) = (Pattern::TwoShot, rank.kernels.get::<catalog::NormFinish>());
+    let (front, batch) = batch.split_off_last(chunk_rows(rank, batch, pattern)?.into());
+    Ok((Fused::whole(rank, front, pattern), Fused { variants, batch, pattern }))
+}
+
+/// The rows of the largest chunk. Like the plan, it is the same on every rank.
+fn chunk_rows(rank: &Rank, batch: Batch, pattern: Pattern) -> Result<u32> {
+    let topology = rank.topology;
+    let columns = norm::columns(batch.row_bytes(), topology.width(pattern));
+    if columns > topology.capacity(pattern) {
+        let row_bytes = 16 * columns as usize * topology.world as usize;
+        return Err(Error::WorkspaceTooSmall {
+            row_bytes: batch.row_bytes() as usize,
+            needed_bytes: Layout::bytes_for_buffers_of(2 * row_bytes),
+        });
+    }
+    Ok((topology.chunk_columns_with_norm(pattern) / columns).max(1))
+}

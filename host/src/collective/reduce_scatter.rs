@@ -1,0 +1,93 @@
+//! The reduce-scatter.
+
+use rankfold_kernels::collective::reduce_scatter::Args;
+use rankfold_kernels::collective::routed::Route;
+use rankfold_kernels::{Global, Pack, catalog};
+
+use super::operands::Operands;
+use super::routed::Routing;
+use super::{Call, Collective, Launcher, Rank, Signature};
+use crate::backend::network::{Step, StepKind};
+use crate::plan::{Pattern, Plan, Protocol, lamport};
+use crate::runtime::DataType;
+use crate::transport::{InterNode, SCRATCH_BYTES};
+use crate::{Op, Result};
+
+pub(crate) struct ReduceScatter(pub Op);
+
+impl Collective for ReduceScatter {
+    fn plan(&self, rank: &Rank, call: &Call<'_>) -> Result<Plan> {
+        call.element.float()?;
+        call.check_part(rank, ("output", call.output), ("input", call.input))?;
+        Ok(rank.rules.all_gather.at(call.output.bytes as u64))
+    }
+
+    fn signature(&self, _: &Rank, call: &Call<'_>, plan: Plan) -> Signature {
+        Signature { op: Some(self.0), ..Signature::new("reduce-scatter", call, plan) }
+    }
+
+    unsafe fn launch(&self, on: &Launcher<'_>, call: &Call<'_>, _: Plan) -> Result<()> {
+        let operands = Operands::reducing(call, self.0)?;
+        // SAFETY: planning has checked the regions.
+        unsafe {
+            match on.rank.inter_node() {
+                Some(nodes) => across_nodes(on, nodes, operands),
+                None => within_node(on, operands, call.output.bytes as u64),
+            }
+        }
+    }
+}
+
+/// # Safety
+/// The input holds a part as long as the output for each rank of the machine, `stride_bytes` apart.
+/// The output is this rank's part, or is disjoint. Both are on the rank's queue.
+pub(super) unsafe fn within_node(
+    on: &Launcher<'_>,
+    operands: Operands<'_>,
+    stride_bytes: u64,
+) -> Result<()> {
+    let (Operands { input, output, dtype, op }, bytes) = (operands, operands.output.bytes as u64);
+    if bytes == 0 {
+        return Ok(());
+    }
+    if on.rank.rules.all_gather.at(bytes).protocol != Protocol::Lamport {
+        let whole = Routing::whole(Route::REDUCE_SCATTER, bytes);
+        // SAFETY: those are the route's conditions.
+        return unsafe { Routing { share_bytes: stride_bytes, ..whole }.launch(on, operands) };
+    }
+    let (input, output) = (Global::new(input.address), output.span());
+    let variant = on.rank.kernels.get::<catalog::ReduceScatter>().general();
+    let chunks = on.rank.topology.chunks_of_columns(Pattern::OneShot, bytes.div_ceil(Pack::BYTES));
+    let args = |comm| Args { comm, input, stride_bytes, output, chunks, dtype, op };
+    // SAFETY: those and the plan are the conditions of `Args`.
+    unsafe { on.launch(variant, lamport::shape(variant.budget, chunks.each), args) }
+}
+
+/// A chunk at a time, each machine reduces the parts of this rail's ranks into the scratch, and the
+/// rail reduce-scatters those.
+unsafe fn across_nodes(on: &Launcher<'_>, nodes: &InterNode, operands: Operands<'_>) -> Result<()> {
+    const PACK: usize = Pack::BYTES as usize;
+    let Operands { input, output, dtype, op } = operands;
+    let (part, each, scratch) = (output.bytes, nodes.ranks_per_node, nodes.scratch());
+    let chunk = SCRATCH_BYTES / nodes.nodes() / PACK * PACK;
+    for offset in (0..part).step_by(chunk) {
+        let bytes = chunk.min(part - offset);
+        let step = Step {
+            kind: StepKind::ReduceScatter(op),
+            input: scratch.address,
+            output: output.part(offset, bytes).address,
+            len: bytes / dtype.bytes(),
+            data_type: DataType::from(dtype).nccl_code(),
+        };
+        // SAFETY: `part` checks each range. The scratch holds a chunk for each machine.
+        unsafe {
+            for node in 0..nodes.nodes() {
+                let input = input.part(node * each * part + offset, (each - 1) * part + bytes);
+                let output = scratch.part(node * bytes, bytes);
+                within_node(on, Operands { input, output, ..operands }, part as u64)?;
+            }
+            on.on_rail(nodes, 0, &[step])?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,210 @@
+//! From a fused call's rows to its chunks, blocks, clusters and loads. No choice here changes a bit
+//! of the result.
+
+use rankfold_kernels::norm::{shared_bytes, takes_one_load};
+use rankfold_kernels::protocol::lamport::SLOT_STRIDE;
+use rankfold_kernels::{Pack, cluster, warp};
+
+use super::Budget;
+use crate::{Error, Result, Shape};
+
+/// The largest block that the norm kernels' registers allow.
+const MAX_BLOCK: u32 = 512;
+
+/// The rows that one launch works on at a time.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Work {
+    /// In one chunk; at least 1.
+    pub rows: u32,
+    pub row_bytes: u32,
+    /// The packs in a column.
+    pub width: u32,
+    /// The packs that a thread takes in for each column.
+    pub fan_in: u32,
+    /// A multiprocessor must have room for this many blocks.
+    pub least_slots: u32,
+}
+
+/// One launch of a norm kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Geometry {
+    pub grid: u32,
+    pub block: u32,
+    pub cluster: u32,
+    /// The columns of a row that each thread takes.
+    pub loads: u32,
+    pub covered_packs: u32,
+    pub shared_bytes: u32,
+    /// Whether residual and weights are prefetched into shared memory.
+    pub staged: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Mode {
+    /// Staged, and mostly with one load: the kernels for whole packs.
+    Fast,
+    /// Residual and weights are prefetched into shared memory.
+    Staged,
+    Direct,
+}
+
+/// The columns of a row. Each group of them is whole, so the last may hold padding.
+pub(crate) fn columns(row_bytes: u32, width: u32) -> u32 {
+    row_bytes.div_ceil(Pack::BYTES as u32 * width * SLOT_STRIDE) * SLOT_STRIDE
+}
+
+impl Geometry {
+    pub fn shape(self) -> Shape {
+        Shape::new(self.grid, self.block).cluster(self.cluster).shared_bytes(self.shared_bytes)
+    }
+}
+
+impl Work {
+    /// Checks that [`choose`](Self::choose) finds a launch. It is much quicker than that.
+    pub fn check(self, fast: Option<Budget>, general: Budget, may_stage: bool) -> Result<()> {
+        let mut options = Self::options(fast, general, may_stage);
+        let fits = options.any(|(budget, mode)| self.candidates(budget, mode).next().is_some());
+        if fits { Ok(()) } else { Err(self.too_long(general)) }
+    }
+
+    /// Takes the `fast` kernel, which always stages, if it has a launch. Otherwise takes the
+    /// `general` one, staged if it `may_stage` and can. Returns the launch, and whether it is the
+    /// fast kernel's.
+    pub fn choose(
+        self,
+        fast: Option<Budget>,
+        general: Budget,
+        may_stage: bool,
+    ) -> Result<(Geometry, bool)> {
+        let mut options = Self::options(fast, general, may_stage);
+        let found =
+            options.find_map(|(budget, mode)| Some((self.plan(budget, mode)?, mode == Mode::Fast)));
+        found.ok_or_else(|| self.too_long(general))
+    }
+
+    fn options(
+        fast: Option<Budget>,
+        general: Budget,
+        may_stage: bool,
+    ) -> impl Iterator<Item = (Budget, Mode)> {
+        let staged = may_stage.then_some((general, Mode::Staged));
+        [fast.map(|fast| (fast, Mode::Fast)), staged, Some((general, Mode::Direct))]
+            .into_iter()
+            .flatten()
+    }
+
+    fn too_long(self, budget: Budget) -> Error {
+        let expected = format!("shorter, with {} ranks on one GPU", budget.ranks_per_gpu);
+        Error::invalid("hidden", format!("a row of {} bytes", self.row_bytes), expected)
+    }
+
+    /// The quickest launch that fits the budget, if any does.
+    fn plan(self, budget: Budget, mode: Mode) -> Option<Geometry> {
+        self.candidates(budget, mode).min_by_key(|&geometry| self.cost(budget, geometry))
+    }
+
+    /// For each cluster size, the launches that fit with ever more loads and smaller blocks.
+    fn candidates(self, budget: Budget, mode: Mode) -> impl Iterator<Item = Geometry> {
+        let columns = columns(self.row_bytes, self.width);
+        let max_cluster = if budget.gpu.has_clusters { cluster::MAX_SIZE } else { 1 };
+        let one_load = mode == Mode::Fast && takes_one_load(self.width, budget.gpu.has_clusters);
+        let clusters = [1, 2, 4, 8].into_iter().filter(move |&cluster| cluster <= max_cluster);
+        clusters.flat_map(move |cluster| {
+            let block = move |loads| columns.div_ceil(cluster * loads).next_multiple_of(warp::SIZE);
+            let doubled = move |&loads: &u32| (block(loads) > warp::SIZE).then_some(2 * loads);
+            std::iter::successors(Some(columns.div_ceil(cluster * MAX_BLOCK)), doubled)
+                .take_while(move |&loads| loads == 1 || !one_load)
+                .filter_map(move |loads| {
+                    self.fit(budget, mode != Mode::Direct, block(loads), cluster, loads)
+                })
+        })
+    }
+
+    fn fit(
+        self,
+        budget: Budget,
+        staged: bool,
+        block: u32,
+        cluster: u32,
+        loads: u32,
+    ) -> Option<Geometry> {
+        let block_packs = block * loads * self.width;
+        let covered_packs = cluster * block_packs;
+        let shared_bytes = shared_bytes(covered_packs, if staged { block_packs } else { 0 });
+        let clusters = (budget.max_grid(block, shared_bytes) / cluster).min(self.rows);
+        let is_small = budget.slots(block, shared_bytes) >= self.least_slots;
+        (shared_bytes <= Shape::MAX_SHARED_BYTES && clusters > 0 && is_small).then_some(Geometry {
+            grid: clusters * cluster,
+            block,
+            cluster,
+            loads,
+            covered_packs,
+            shared_bytes,
+            staged,
+        })
+    }
+
+    /// Roughly nanoseconds, fitted to the cases of `rankfold bench` on an H100 under every plan.
+    fn cost(self, budget: Budget, Geometry { grid, block, cluster, loads, .. }: Geometry) -> u64 {
+        // All of a block's accesses take one multiprocessor's path to memory.
+        let accesses = block * loads * self.fan_in;
+        let per_row = 1300 + 700 * loads + accesses * 8 / 10;
+        // Each 128 bytes of a row cost a store to every other block of the cluster. Past some
+        // number of those in all, they queue up.
+        let rows = u64::from(self.rows) * u64::from(budget.ranks_per_gpu);
+        let remote_stores = rows * u64::from(self.row_bytes / 128 * (cluster - 1));
+        let turns = u64::from(self.rows.div_ceil(grid / cluster));
+        turns * u64::from(per_row) + remote_stores.saturating_sub(4096) / 20
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::backend::Resources;
+    use crate::plan::budget::tests::{H100, budgets};
+
+    #[test]
+    fn a_long_row_takes_a_cluster_where_there_are_clusters_and_more_loads_where_not() {
+        let work = Work { rows: 1, row_bytes: 2 * 65_536, width: 1, fan_in: 8, least_slots: 1 };
+        let plan = |gpu, mode| work.plan(Budget { gpu, warps: 24, ranks_per_gpu: 1 }, mode);
+        assert_eq!(plan(H100, Mode::Staged).map(|plan| (plan.cluster, plan.grid)), Some((8, 8)));
+
+        let a100 = Resources { has_clusters: false, ..H100 };
+        assert_eq!(plan(a100, Mode::Staged), None);
+        assert_eq!(plan(a100, Mode::Direct).map(|plan| (plan.block, plan.loads)), Some((512, 16)));
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(4096))]
+
+        #[test]
+        fn a_plan_covers_the_row_and_fits_its_budget(
+            budget in budgets(),
+            rows in 1..5000u32,
+            row_bytes in (1..=18u32).prop_flat_map(|bits| (1..=1u32 << bits).prop_map(|n| 2 * n)),
+            width in 1..=64u32,
+            mode in proptest::sample::select(&[Mode::Fast, Mode::Staged, Mode::Direct][..]),
+        ) {
+            let staged = mode != Mode::Direct;
+            let Some(plan) = (Work { rows, row_bytes, width, fan_in: width, least_slots: 1 }).plan(budget, mode) else {
+                // Only staging, or many ranks on a small GPU, leaves no plan.
+                prop_assert!(staged || budget.ranks_per_gpu > 16);
+                return Ok(());
+            };
+            let Geometry { grid, block, cluster, loads, covered_packs, shared_bytes, .. } = plan;
+            prop_assert!(columns(row_bytes, width) * width * 16 >= row_bytes);
+            prop_assert!(cluster * block * loads >= columns(row_bytes, width));
+            prop_assert_eq!(covered_packs, cluster * block * loads * width);
+            prop_assert!(block.is_multiple_of(32) && (32..=512).contains(&block));
+            prop_assert!(cluster == 1 || (budget.gpu.has_clusters && cluster <= 8));
+            prop_assert!(grid.is_multiple_of(cluster) && (1..=rows).contains(&(grid / cluster)));
+            prop_assert!(grid <= budget.max_grid(block, shared_bytes) && shared_bytes <= 48 << 10);
+            prop_assert!(loads == 1 || mode != Mode::Fast || (!budget.gpu.has_clusters && width < 4));
+            let staging_bytes = if staged { 32 * block * loads * width } else { 0 };
+            prop_assert!(shared_bytes >= 32 + covered_packs + staging_bytes);
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! Device memory that rankfold owns.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::RangeBounds;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use crate::backend::Sharing;
+use crate::{Error, Queue, Result, View, ViewMut};
+
+/// `T`s in device memory, aligned to 16 bytes at least.
+///
+/// A buffer belongs to the queue that made it, and every use of it is enqueued there. So is its
+/// free: it may be dropped while work on it is pending, and dropping never waits.
+///
+/// ```
+/// use rankfold::{Device, Queue};
+///
+/// let queue = Queue::new(&Device::auto()?)?;
+/// let mut buffer = queue.zeros::<u32>(4)?;
+/// buffer.slice_mut(1..3)?.write(&[5, 6])?;
+/// assert_eq!(buffer.to_vec()?, [0, 5, 6, 0]);
+/// # Ok::<(), rankfold::Error>(())
+/// ```
+pub struct Buffer<T> {
+    pub(crate) allocation: Arc<Allocation>,
+    len: usize,
+    element: PhantomData<T>,
+}
+
+impl Queue {
+    /// Makes a buffer of `len` zeros.
+    pub fn zeros<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
+        Buffer::zeros(self, len, None)
+    }
+
+    /// Waits for this queue, then makes a buffer that holds `values`.
+    pub fn upload<T: Pod>(&self, values: &[T]) -> Result<Buffer<T>> {
+        let mut buffer = Buffer::uninitialized(self, values.len(), None)?;
+        buffer.write(values)?;
+        Ok(buffer)
+    }
+}
+
+impl<T: Pod> Buffer<T> {
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The queue that it belongs to.
+    pub fn queue(&self) -> &Queue {
+        &self.allocation.queue
+    }
+
+    /// The device address of the first element, for kernels of your own on the same queue.
+    pub fn address(&self) -> u64 {
+        self.allocation.address
+    }
+
+    /// A range of the elements, for reading.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<View<'_, T>> {
+        View::from(self).slice(range)
+    }
+
+    /// A range of the elements, for writing.
+    pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<ViewMut<'_, T>> {
+        ViewMut::from(self).slice(range)
+    }
+
+    /// Waits for the queue, then copies the elements to the host.
+    pub fn to_vec(&self) -> Result<Vec<T>> {
+        View::from(self).to_vec()
+    }
+
+    /// Waits for the queue, then replaces the elements with as many `values`.
+    pub fn write(&mut self, values: &[T]) -> Result<()> {
+        ViewMut::from(self).write(values)
+    }
+
+    pub(crate) fn zeros(queue: &Queue, len: usize, registry: Option<u64>) -> Result<Self> {
+        let buffer = Self::uninitialized(queue, len, registry)?;
+        buffer.allocation.fill(0)?;
+        Ok(buffer)
+    }
+
+    fn uninitialized(queue: &Queue, len: usize, registry: Option<u64>) -> Result<Self> {
+        let sharing = if registry.is_some() { Sharing::Peers } else { Sharing::Private };
+        let bytes = len as u128 * size_of::<T>() as u128;
+        let mut allocation = Allocation::new(queue, bytes, sharing)?;
+        allocation.registry = registry;
+        Ok(Self { allocation: Arc::new(allocation), len, element: PhantomData })
+    }
+}
+
+impl<T> fmt::Debug for Buffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buffer")
+            .field("len", &self.len)
+            .field("queue", &self.allocation.queue)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Untyped memory, freed in the order of its queue.
+pub(crate) struct Allocation {
+    pub queue: Queue,
+    /// 0 if there are no bytes.
+    pub address: u64,
+    bytes: usize,
+    /// The number of the rank's registry that it is in, if any.
+    pub registry: Option<u64>,
+}
+
+impl Allocation {
+    pub fn new(queue: &Queue, bytes: u128, sharing: Sharing) -> Result<Self> {
+        let no_room = || Error::OutOfMemory {
+            device: queue.device().to_string(),
+            request: format!("{bytes} bytes"),
+        };
+        let size = isize::try_from(bytes).map_err(|_| no_room())?.unsigned_abs();
+        queue.device().retired().sweep();
+        let _no_new_capture = queue.state();
+        queue.refuse_during_capture("allocate")?;
+        let address = match size {
+            0 => 0,
+            _ => queue.stream().allocate(size, sharing)?.ok_or_else(no_room)?,
+        };
+        Ok(Self { queue: queue.clone(), address, bytes: size, registry: None })
+    }
+
+    /// Sets every byte, before any later work on the queue. No pending work may use the memory.
+    pub fn fill(&self, value: u8) -> Result<()> {
+        let _no_new_capture = self.queue.state();
+        self.queue.refuse_during_capture("allocate")?;
+        if self.bytes == 0 {
+            return Ok(());
+        }
+        // SAFETY: this is the whole of a live allocation.
+        unsafe { self.queue.stream().fill(self.address, self.bytes, value) }
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        if self.bytes > 0 {
+            let _no_new_capture = self.queue.state();
+            // SAFETY: every use was enqueued on this queue. A graph or a group that could make
+            // further use of it keeps it alive.
+            unsafe { self.queue.stream().free(self.address) };
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! A GPU, real or emulated.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::retired::Retired;
+use crate::backend::{Gpu, Info};
+use crate::{Emulator, Error, Result};
+
+/// A GPU, real or emulated. Clones are the same GPU. It prints as its name.
+#[derive(Clone)]
+pub struct Device(Arc<Inner>);
+
+struct Inner {
+    gpu: Arc<dyn Gpu>,
+    retired: Retired,
+}
+
+impl Device {
+    /// The CUDA device with this ordinal, in its primary context.
+    ///
+    /// The context, and every kernel loaded into it, then stay for the life of the process:
+    /// unloading would wait for every rank on the GPU. No method changes the calling thread's
+    /// current context.
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        #[cfg(feature = "cuda")]
+        {
+            use std::collections::btree_map::{BTreeMap, Entry};
+            static OPEN: std::sync::Mutex<BTreeMap<usize, Device>> =
+                std::sync::Mutex::new(BTreeMap::new());
+            Ok(match crate::lock(&OPEN).entry(ordinal) {
+                Entry::Occupied(known) => known.get().clone(),
+                Entry::Vacant(place) => {
+                    place.insert(Self::over(crate::backend::cuda::open(ordinal)?)).clone()
+                }
+            })
+        }
+        #[cfg(not(feature = "cuda"))]
+        {
+            let _ = ordinal;
+            Err(Error::BuiltWithoutCuda)
+        }
+    }
+
+    /// The number of visible CUDA devices. If there is none, the error says why.
+    pub fn cuda_count() -> Result<usize> {
+        #[cfg(feature = "cuda")]
+        return crate::backend::cuda::count();
+        #[cfg(not(feature = "cuda"))]
+        Err(Error::BuiltWithoutCuda)
+    }
+
+    /// The one GPU of a new [`Emulator`] with the default settings.
+    pub fn emulator() -> Self {
+        Emulator::builder().build().devices()[0].clone()
+    }
+
+    /// CUDA device 0, or a new emulator if this build has no GPU support or no GPU is visible. A
+    /// GPU that is there but cannot be used is an error.
+    pub fn auto() -> Result<Self> {
+        match Self::cuda(0) {
+            Err(Error::BuiltWithoutCuda | Error::NoGpu { .. }) => Ok(Self::emulator()),
+            found => found,
+        }
+    }
+
+    /// Whether this is an [`Emulator`]'s GPU.
+    pub fn is_emulated(&self) -> bool {
+        self.info().machine != 0
+    }
+
+    /// Whether it runs thread-block clusters and multicast stores, which come with sm_90.
+    pub fn has_clusters(&self) -> bool {
+        self.info().resources.has_clusters
+    }
+
+    pub(super) fn over(gpu: Arc<dyn Gpu>) -> Self {
+        Self(Arc::new(Inner { gpu, retired: Retired::default() }))
+    }
+
+    pub(crate) fn gpu(&self) -> &Arc<dyn Gpu> {
+        &self.0.gpu
+    }
+
+    pub(crate) fn retired(&self) -> &Retired {
+        &self.0.retired
+    }
+
+    pub(crate) fn info(&self) -> &Info {
+        self.0.gpu.info()
+    }
+
+    /// Checks that `argument`, which is on `other`, can be used here.
+    pub(crate) fn expect_same(&self, argument: &'static str, other: &Self) -> Result<()> {
+        if self == other {
+            return Ok(());
+        }
+        let foreign = self.is_emulated() && self.info().machine != other.info().machine;
+        let suffix = if foreign && other.is_emulated() { " of another emulator" } else { "" };
+        let (expected, actual) = (self.to_string(), format!("{other}{suffix}"));
+        Err(Error::WrongDevice { argument, expected, actual })
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.info().name)
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(&self.info().name).finish()
+    }
+}

@@ -1,0 +1,30 @@
+//! One GPU, without any peer: devices, queues, memory, launches and graphs.
+
+mod buffer;
+mod data_type;
+mod device;
+mod emulator;
+mod function;
+mod graph;
+mod in_out;
+mod queue;
+mod retired;
+mod status;
+mod view;
+
+pub(crate) use buffer::Allocation;
+pub use buffer::Buffer;
+pub(crate) use data_type::ElementType;
+#[cfg(feature = "cudarc")]
+pub(crate) use data_type::sealed::Tagged;
+pub use data_type::{DataType, Element};
+pub use device::Device;
+pub use emulator::{Emulator, EmulatorBuilder};
+pub use function::Function;
+pub use graph::Graph;
+pub use in_out::InOut;
+pub(crate) use queue::LockedQueue;
+pub use queue::Queue;
+pub(crate) use status::{IndexStatus, Status};
+pub(crate) use view::{Region, expect_len};
+pub use view::{View, ViewMut};

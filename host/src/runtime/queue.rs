@@ -1,0 +1,268 @@
+//! An ordered stream of work on one device.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use super::{IndexStatus, Status};
+use crate::backend::{KeepAlive, Stream};
+use crate::{Device, Error, Result, lock};
+
+/// Work that one device does in order: a CUDA stream. Clones are the same queue.
+#[derive(Clone)]
+pub struct Queue(Arc<Inner>);
+
+struct Inner {
+    device: Device,
+    stream: Box<dyn Stream>,
+    state: Mutex<QueueState>,
+    operation: Mutex<()>,
+    local_norm: Mutex<Option<KeepAlive>>,
+}
+
+/// A queue that no other thread can launch on, replay on, or begin or end a capture of.
+pub(crate) struct LockedQueue<'a> {
+    queue: &'a Queue,
+    state: MutexGuard<'a, QueueState>,
+}
+
+/// What a queue holds on to. It is locked around each launch, so that none slips into a capture
+/// unrecorded.
+#[derive(Default)]
+pub(crate) struct QueueState {
+    /// During our own capture: all that the captured launches use.
+    pub captured: Option<Vec<KeepAlive>>,
+    /// Whether that capture began here, and if so the other queues that take part in it.
+    pub leads_capture: bool,
+    pub forked: Vec<Queue>,
+    /// The number of captures that have begun here.
+    pub captures: u64,
+    /// The resets under way, and the split all-reduces whose second half is yet to be enqueued.
+    graph_blockers: usize,
+    pub index_status: Option<IndexStatus>,
+    /// Of each communicator that runs here, or that work here follows.
+    statuses: Vec<Arc<Status>>,
+}
+
+impl Queue {
+    /// A new queue. It does not synchronise with CUDA's default stream.
+    pub fn new(device: &Device) -> Result<Self> {
+        Ok(Self::over(device, Arc::clone(device.gpu()).create_stream()?))
+    }
+
+    /// The device that it runs on.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// Waits for all work enqueued so far.
+    ///
+    /// Gives [`Error::Timeout`] if a collective on this queue gave up, and keeps giving it until
+    /// that communicator is reset or dropped. So does every other method that waits. The first to
+    /// wait for an expansion of bad indices gives [`Error::BadIndices`].
+    pub fn synchronize(&self) -> Result<()> {
+        self.drain()?;
+        self.state().check_results()
+    }
+
+    pub(crate) fn over(device: &Device, stream: Box<dyn Stream>) -> Self {
+        Self(Arc::new(Inner {
+            device: device.clone(),
+            stream,
+            state: Mutex::default(),
+            operation: Mutex::default(),
+            local_norm: Mutex::default(),
+        }))
+    }
+
+    pub(crate) fn stream(&self) -> &dyn Stream {
+        &*self.0.stream
+    }
+
+    pub(crate) fn state(&self) -> MutexGuard<'_, QueueState> {
+        lock(&self.0.state)
+    }
+
+    #[inline]
+    pub(crate) fn lock(&self) -> LockedQueue<'_> {
+        LockedQueue { queue: self, state: self.state() }
+    }
+
+    /// Where the norm keeps its kernels as this queue launches them.
+    pub(crate) fn local_norm_slot(&self) -> MutexGuard<'_, Option<KeepAlive>> {
+        lock(&self.0.local_norm)
+    }
+
+    /// The states of several different queues.
+    pub(crate) fn states<'q>(
+        queues: impl IntoIterator<Item = &'q Self>,
+    ) -> Vec<MutexGuard<'q, QueueState>> {
+        Self::lock_all(queues, Self::state)
+    }
+
+    /// Keeps replays, and the start and end of a capture, from coming between the launches of one
+    /// operation. It is taken before any state.
+    pub(crate) fn lock_operation(&self) -> MutexGuard<'_, ()> {
+        lock(&self.0.operation)
+    }
+
+    /// Locks something of several different queues, in an order that all threads share.
+    pub(crate) fn lock_all<'q, G>(
+        queues: impl IntoIterator<Item = &'q Self>,
+        lock: impl Fn(&'q Self) -> G,
+    ) -> Vec<G> {
+        let mut queues: Vec<_> = queues.into_iter().enumerate().collect();
+        queues.sort_by_key(|(_, queue)| Arc::as_ptr(&queue.0));
+        let mut guards: Vec<_> = queues.into_iter().map(|(at, queue)| (at, lock(queue))).collect();
+        guards.sort_by_key(|&(at, _)| at);
+        guards.into_iter().map(|(_, guard)| guard).collect()
+    }
+
+    /// A number for the capture that is under way, if one is. All of the caller's own have 0.
+    pub(crate) fn capture_number(&self) -> Option<u64> {
+        let state = self.state();
+        self.stream().is_capturing().then_some(if state.leads_capture { state.captures } else { 0 })
+    }
+
+    /// Until the result is dropped, refuses replays, which may hold collectives, and captures,
+    /// which could take one half of a split exchange without the other.
+    pub(crate) fn block_graphs(&self) -> impl Drop + '_ {
+        struct Blocker<'a>(&'a Queue);
+
+        impl Drop for Blocker<'_> {
+            fn drop(&mut self) {
+                self.0.state().graph_blockers -= 1;
+            }
+        }
+
+        self.state().graph_blockers += 1;
+        Blocker(self)
+    }
+
+    /// Waits for all work enqueued so far, whether or not a collective gave up.
+    pub(crate) fn drain(&self) -> Result<()> {
+        self.refuse_during_capture("wait")?;
+        self.stream().synchronize()?;
+        self.device().retired().sweep();
+        Ok(())
+    }
+
+    pub(crate) fn refuse_during_capture(&self, action: &'static str) -> Result<()> {
+        if self.stream().is_capturing() { Err(Error::Capturing { action }) } else { Ok(()) }
+    }
+
+    /// Waits for the queue, then makes a blocking copy of `bytes` unless a collective gave up.
+    pub(crate) fn copy(
+        &self,
+        bytes: usize,
+        copy: impl FnOnce(&dyn Stream) -> Result<()>,
+    ) -> Result<()> {
+        let mut state = self.hold_idle()?;
+        state.check_results()?;
+        if bytes == 0 { Ok(()) } else { copy(self.stream()) }
+    }
+
+    /// Waits for the queue, and keeps it idle while the result lives.
+    ///
+    /// A copy starts only on an idle queue. One that waited inside the driver, or under the
+    /// state's lock, could hold up the very rank that the queue is waiting for.
+    pub(crate) fn hold_idle(&self) -> Result<MutexGuard<'_, QueueState>> {
+        loop {
+            self.drain()?;
+            let state = self.state();
+            // It is, unless something was enqueued a moment ago.
+            if !self.stream().is_capturing() && self.stream().is_idle() {
+                return Ok(state);
+            }
+        }
+    }
+
+    /// Whether all work has ended. Never waits, and is false when unsure.
+    pub(crate) fn is_idle(&self) -> bool {
+        let no_new_capture = self.0.state.try_lock();
+        no_new_capture.is_ok() && !self.stream().is_capturing() && self.stream().is_idle()
+    }
+
+    /// Checks that `argument`, which belongs to `other`, can be used here.
+    #[inline]
+    pub(crate) fn expect_same(&self, argument: &'static str, other: &Self) -> Result<()> {
+        if self == other {
+            return Ok(());
+        }
+        self.device().expect_same(argument, other.device())?;
+        Err(Error::WrongQueue { argument })
+    }
+}
+
+impl LockedQueue<'_> {
+    #[inline]
+    pub fn stream(&self) -> &dyn Stream {
+        self.queue.stream()
+    }
+
+    /// During one of our own captures, makes its graph hold on to `uses`.
+    #[inline]
+    pub fn keep_alive_in_graph<U: IntoIterator<Item = KeepAlive>>(
+        &mut self,
+        uses: impl FnOnce() -> U,
+    ) {
+        if let Some(captured) = &mut self.state.captured {
+            captured.extend(uses());
+        }
+    }
+}
+
+impl QueueState {
+    pub fn watch(&mut self, status: Arc<Status>) {
+        if !self.watches(&status) {
+            self.statuses.push(status);
+        }
+    }
+
+    pub fn watches(&self, status: &Arc<Status>) -> bool {
+        self.statuses.iter().any(|watched| Arc::ptr_eq(watched, status))
+    }
+
+    /// Whether work here can be held up by a collective.
+    pub fn has_collectives(&self) -> bool {
+        !self.statuses.is_empty()
+    }
+
+    pub fn refuse_if_blocked(&self, action: &'static str) -> Result<()> {
+        if self.graph_blockers > 0 { Err(Error::ExchangeOpen { action }) } else { Ok(()) }
+    }
+
+    pub fn check_statuses(&mut self) -> Result<()> {
+        self.statuses.retain(|status| !status.is_spent());
+        self.statuses.iter().try_for_each(|status| status.check())
+    }
+
+    /// All that a wait reports.
+    fn check_results(&mut self) -> Result<()> {
+        self.check_statuses()?;
+        self.index_status.as_ref().map_or(Ok(()), IndexStatus::take)
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        let word = lock(&self.state).index_status.take();
+        if word.is_some() && (self.stream.is_capturing() || !self.stream.is_idle()) {
+            // A pending kernel may still write to it.
+            std::mem::forget(word);
+        }
+    }
+}
+
+impl PartialEq for Queue {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Queue {}
+
+impl fmt::Debug for Queue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Queue").field("device", self.device()).finish_non_exhaustive()
+    }
+}

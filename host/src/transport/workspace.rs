@@ -1,0 +1,171 @@
+//! The memory that one rank contributes to its group.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use rankfold_kernels::Global;
+use rankfold_kernels::protocol::channel::MAX_CHANNELS;
+use rankfold_kernels::protocol::device_comm::{DeviceComm, STATE_STRIDE_BYTES};
+use rankfold_kernels::protocol::lamport::SENTINEL;
+use rankfold_kernels::protocol::phase::INITIAL_STATE;
+
+use super::layout::{CONTROL_BYTES, COUNTS_OFFSET, Layout, STATE_OFFSET};
+use super::registry::Registry;
+use crate::backend::{HostMemory, Imported, KeepAlive, Sharing};
+use crate::runtime::{Allocation, Status};
+use crate::{Link, Queue, Result};
+
+pub(crate) struct Workspace {
+    memory: Memory,
+    /// Of the part that peers store to.
+    pub address: u64,
+    pub layout: Layout,
+    control: Allocation,
+    pub status: Arc<Status>,
+    /// Absent if the peers cannot map this rank's buffers.
+    pub(super) registry: Option<Registry>,
+    shared_gpu: OnceLock<KeepAlive>,
+}
+
+/// Where a workspace is to lie.
+pub(crate) enum Place {
+    New(Link),
+    /// At this address of the caller's.
+    Mapped(u64),
+    /// Among those of all ranks, which it keeps mapped.
+    Imported(Link, Vec<Box<dyn Imported>>),
+}
+
+enum Memory {
+    /// Without an allocation if the caller mapped it.
+    Device {
+        _owned: Option<Allocation>,
+    },
+    Host(Box<dyn HostMemory>),
+    Imported {
+        link: Link,
+        _all: Vec<Box<dyn Imported>>,
+    },
+}
+
+/// Where one rank finds the group's workspaces.
+pub(crate) struct Addresses {
+    pub workspaces: Vec<u64>,
+    /// 0 if there is none.
+    pub multicast: u64,
+}
+
+impl Addresses {
+    /// Without multicast.
+    pub fn of(workspaces: impl Iterator<Item = u64>) -> Self {
+        Self { workspaces: workspaces.collect(), multicast: 0 }
+    }
+}
+
+impl Workspace {
+    /// It is not usable until it is [reset](Self::reset). `rank` counts from the machine's first.
+    pub fn new(
+        queue: &Queue,
+        rank: usize,
+        first_rank: usize,
+        layout: Layout,
+        place: Place,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let registry = matches!(place, Place::New(Link::Peer)).then(Registry::new);
+        let (address, memory) = match place {
+            Place::New(Link::Peer) => {
+                let owned = Allocation::new(queue, layout.bytes() as u128, Sharing::Peers)?;
+                (owned.address, Memory::Device { _owned: Some(owned) })
+            }
+            Place::New(Link::Host) => {
+                queue.device().retired().sweep();
+                let pinned = queue.stream().host_memory(layout.bytes())?;
+                (pinned.address(), Memory::Host(pinned))
+            }
+            Place::Mapped(address) => (address, Memory::Device { _owned: None }),
+            Place::Imported(link, all) => {
+                (all[rank].address(), Memory::Imported { link, _all: all })
+            }
+        };
+        let control = Allocation::new(queue, CONTROL_BYTES as u128, Sharing::Private)?;
+        let status = Arc::new(Status::new(queue.stream().host_word()?, rank, first_rank, timeout));
+        queue.state().watch(Arc::clone(&status));
+        Ok(Self { memory, address, layout, control, status, registry, shared_gpu: OnceLock::new() })
+    }
+
+    pub fn queue(&self) -> &Queue {
+        &self.control.queue
+    }
+
+    /// Readies the GPU for several ranks, for as long as a kernel of this one can be pending.
+    pub fn share_gpu(&self) {
+        self.shared_gpu.get_or_init(|| Arc::clone(self.queue().device().gpu()).share_among_ranks());
+    }
+
+    /// Puts the workspace into its first state, and waits. Every rank's queue must be idle.
+    pub fn reset(&self, addresses: &Addresses) -> Result<()> {
+        let mut control = [0; CONTROL_BYTES];
+        for (entry, address) in control.as_chunks_mut().0.iter_mut().zip(&addresses.workspaces) {
+            *entry = address.to_le_bytes();
+        }
+        for line in control[STATE_OFFSET..COUNTS_OFFSET].chunks_mut(STATE_STRIDE_BYTES as usize) {
+            line[..4].copy_from_slice(&INITIAL_STATE.to_le_bytes());
+        }
+        let (stream, _idle) = (self.queue().stream(), self.queue().hold_idle()?);
+        // SAFETY: both ranges are live, and no kernel is using them.
+        unsafe {
+            // For a channel's flag, the sentinel is the number before the first step's.
+            match &self.memory {
+                Memory::Device { .. } | Memory::Imported { .. } => {
+                    stream.fill(self.address, self.layout.bytes(), SENTINEL as u8)?
+                }
+                Memory::Host(pinned) => pinned.fill(self.layout.bytes(), SENTINEL as u8),
+            }
+            stream.write(self.control.address, &control)?;
+        }
+        self.status.clear();
+        Ok(())
+    }
+
+    /// The numbers of the channels' next steps.
+    pub fn step_counts(&self) -> Global<u32> {
+        Global::new(self.control.address + COUNTS_OFFSET as u64)
+    }
+
+    /// The numbers of the channels' next peer barriers.
+    pub fn barrier_counts(&self) -> Global<u32> {
+        self.step_counts().at(MAX_CHANNELS.into())
+    }
+
+    /// The handle that this rank's kernels get.
+    pub fn device_comm(&self, addresses: &Addresses, rank: usize, timeout: Duration) -> DeviceComm {
+        let workspaces = &addresses.workspaces;
+        DeviceComm {
+            near: std::array::from_fn(|rank| {
+                Global::new(workspaces.get(rank).copied().unwrap_or(0))
+            }),
+            workspaces: Global::new(self.control.address),
+            own: Global::new(self.address),
+            multicast: Global::new(addresses.multicast),
+            state: Global::new(self.control.address + STATE_OFFSET as u64),
+            status: Global::new(self.status.address()),
+            timeout_ns: timeout.as_nanos() as u64,
+            buffer_packs: self.layout.buffer_packs,
+            rank: rank as u32,
+            world: workspaces.len() as u32,
+            admit_early: 0,
+            over_host: matches!(
+                self.memory,
+                Memory::Host(_) | Memory::Imported { link: Link::Host, .. }
+            )
+            .into(),
+        }
+    }
+}
+
+impl Drop for Workspace {
+    fn drop(&mut self) {
+        self.status.release();
+    }
+}

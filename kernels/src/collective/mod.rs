@@ -1,0 +1,11 @@
+//! The kernels that exchange data between ranks: one file for each algorithm.
+
+pub mod agree;
+pub mod all_gather;
+pub mod all_reduce;
+pub mod coded_two_shot;
+pub mod inter_node;
+pub mod pull;
+pub mod raw_two_shot;
+pub mod reduce_scatter;
+pub mod routed;

@@ -1,0 +1,7 @@
+//! The kernels that work on one GPU and never wait for another.
+
+pub mod codec;
+pub mod copy;
+pub mod fold;
+pub mod timing;
+pub mod train;

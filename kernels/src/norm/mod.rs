@@ -1,0 +1,265 @@
+//! Residual add and RMSNorm: alone, fused into the all-reduce, and split from it.
+//!
+//! One cluster, which may be a single block, takes a whole row. A `source` says where the row's
+//! summed packs come from, and the `epilogue` what becomes of them. As in the plain all-reduce, the
+//! variants of one algorithm are the same on the wire, and an `EXACT` one serves `N` ranks only. It
+//! also needs a [staged](Rows::staged) launch, and may need [one load](takes_one_load).
+
+mod epilogue;
+mod place;
+mod row_sum;
+mod source;
+
+use crate::family::registers;
+use crate::float::FloatType;
+use crate::protocol::chunks::{Chunks, Cursor};
+use crate::protocol::device_comm::{DeviceComm, Ranks};
+use crate::protocol::lamport::{Lamport, NOBODY, first_slot};
+use crate::protocol::phase::PhaseRead;
+use crate::protocol::two_shot::load_batch;
+use crate::reduce_op::ReduceOp;
+use crate::span::Window;
+use crate::{Global, Kernel, Pack, Thread};
+use epilogue::Epilogue;
+pub use epilogue::shared_bytes;
+use place::Place;
+pub use place::takes_one_load;
+use source::{Input, Source};
+
+/// The packs in a column of [`Alone`].
+pub const ALONE_WIDTH: u32 = 4;
+
+/// The buffers and the geometry of one call.
+///
+/// A launch is sound if each buffer holds `count` rows, or one for `weight` and `bias`; an output
+/// overlaps nothing but an input that it equals; the blocks are whole warps; a cluster's threads
+/// cover a row's columns in `loads` steps, and exactly `covered_packs`; every cluster has a row;
+/// and the launch has [`shared_bytes`].
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Rows {
+    pub input: Global<Pack>,
+    pub output: Global<Pack>,
+    pub residual: Global<Pack>,
+    pub new_residual: Global<Pack>,
+    pub weight: Global<Pack>,
+    /// 0 if there is none.
+    pub bias: Global<Pack>,
+    pub count: u64,
+    pub chunks: Chunks,
+    pub row_bytes: u32,
+    /// The columns of a row: a multiple of the slot stride, so the last may hold padding.
+    pub columns: u32,
+    /// The columns of a row that each thread takes.
+    pub loads: u32,
+    /// A cluster's threads, times `loads`, times the packs in a column. It may exceed a row's.
+    pub covered_packs: u32,
+    /// Non-zero if residual and weights are prefetched into shared memory, which needs every buffer
+    /// and row to be whole packs.
+    pub staged: u32,
+    /// The elements of a row.
+    pub hidden: f32,
+    pub epsilon: f32,
+    /// -0 if there is none, because adding that changes no weight.
+    pub weight_offset: f32,
+    pub dtype: FloatType,
+}
+
+/// A launch is sound if `rows` is, `comm` describes a live communicator, and a chunk fits the
+/// Lamport buffer.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Args {
+    pub comm: DeviceComm,
+    pub rows: Rows,
+}
+
+/// No all-reduce: the input is the sum.
+pub struct Alone<const STAGED: bool>;
+
+/// Fused into one-shot.
+pub struct OneShot<const N: usize, const EXACT: bool>;
+
+/// Fused into two-shot.
+pub struct TwoShot<const N: usize, const EXACT: bool>;
+
+/// The first half of the split form: a two-shot of one chunk that leaves its results in the Lamport
+/// buffers, and its round open. Its grid is that of a plain all-reduce over all the rows' columns.
+pub struct Exchange<const N: usize, const EXACT: bool>;
+
+/// The second half, which must be the rank's next collective kernel.
+///
+/// The two are one round. Each clears the slots that it takes, and only this one flips the round's
+/// bit, so both use the same buffer.
+pub struct Finish<const N: usize, const EXACT: bool>;
+
+impl<const STAGED: bool> Kernel for Alone<STAGED> {
+    type Args = Rows;
+    const MAX_REGISTERS: u32 = 128;
+
+    #[inline(always)]
+    unsafe fn run(t: Thread<'_>, rows: &Rows) {
+        let (wait, open) = (|| t.wait_for_previous_launch(), |()| source::Local);
+        // SAFETY: the launch meets the conditions of `Rows`, and every thread makes these calls.
+        unsafe {
+            if STAGED {
+                let at = Place::<{ ALONE_WIDTH as usize }, true> { t, rows, width: ALONE_WIDTH };
+                normalise(at, wait, open);
+            } else {
+                normalise(Place::<2, false> { t, rows, width: ALONE_WIDTH }, wait, open);
+            }
+        }
+    }
+}
+
+macro_rules! collective {
+    ($kernel:ident, $registers:expr, $batch:expr, |$ranks:pat_param| $width:expr, $source:expr) => {
+        impl<const N: usize, const EXACT: bool> Kernel for $kernel<N, EXACT> {
+            type Args = Args;
+            const MAX_REGISTERS: u32 = registers(N, EXACT, $registers);
+
+            #[inline(always)]
+            unsafe fn run(t: Thread<'_>, args: &Args) {
+                let Args { comm, rows } = args;
+                let $ranks = Ranks::<N, EXACT>(comm);
+                // SAFETY: the launch meets the conditions of `Args`, and every thread makes these
+                // calls.
+                unsafe {
+                    normalise(
+                        Place::<{ $batch }, EXACT> { t, rows, width: $width },
+                        #[inline(always)]
+                        || args.start_phase_read(t, rows.chunks.parity != 0),
+                        #[inline(always)]
+                        |phase| $source(Lamport::<N, EXACT>::open(t, comm, phase)),
+                    );
+                }
+            }
+        }
+    };
+}
+
+collective!(OneShot, [48, 56, 72], 1, |_| 1, source::OneShot);
+collective!(
+    TwoShot,
+    [40, 64, 96],
+    N,
+    |ranks| ranks.world(),
+    source::TwoShot::<N, EXACT, true>::new
+);
+collective!(
+    Finish,
+    [48, 64, 96],
+    N,
+    |ranks| ranks.world(),
+    source::TwoShot::<N, EXACT, false>::new
+);
+
+impl<const N: usize, const EXACT: bool> Kernel for Exchange<N, EXACT> {
+    type Args = Args;
+    const MAX_REGISTERS: u32 = 128;
+
+    #[inline(always)]
+    unsafe fn run(t: Thread<'_>, args: &Args) {
+        let rows = &args.rows;
+        let (mut start, columns) = (t.block() * t.block_size(), rows.chunks.each * rows.columns);
+        // SAFETY: the launch meets the conditions of `Args`, and each column is one thread's.
+        unsafe {
+            let mut lamport =
+                Lamport::<N, EXACT>::open(t, &args.comm, args.start_phase_read(t, false));
+            let world = lamport.ranks.world();
+            while start < columns {
+                let column = start + t.index();
+                lamport.has_column = column < columns;
+                let row = column / rows.columns.max(1);
+                let first_pack = first_slot((column - row * rows.columns).into(), world) as u32;
+                let (input, mut own) =
+                    (rows.window(rows.input, row.into(), first_pack), Pack::ZERO);
+                for first in lamport.ranks.batches() {
+                    lamport.scatter(
+                        column,
+                        first,
+                        load_batch::<N, EXACT>(t, input, first, world),
+                        &mut own,
+                    );
+                }
+                lamport.reduce(column, own, NOBODY, rows.dtype, ReduceOp::Sum);
+                start += t.grid_size() * t.block_size();
+            }
+        }
+    }
+}
+
+impl Rows {
+    /// One row of a buffer, from pack `index` on. Past the last row, it is empty.
+    #[inline(always)]
+    fn window(&self, buffer: Global<Pack>, row: u64, index: u32) -> Window {
+        // One offset serves every buffer, which takes fewer registers than an address in each. The
+        // mask changes no offset, and keeps LLVM from taking the sum apart again.
+        let in_row = index * Pack::BYTES as u32;
+        let offset = (row * u64::from(self.row_bytes) + u64::from(in_row)) & (u64::MAX >> 1);
+        let start = buffer.cast::<u8>().at(offset);
+        Window::new(start.cast(), self.row_bytes as i32 - in_row as i32).only_if(row < self.count)
+    }
+}
+
+impl Args {
+    /// # Safety
+    /// As for [`PhaseRead::start`].
+    #[inline(always)]
+    unsafe fn start_phase_read(&self, t: Thread<'_>, odd_rounds: bool) -> PhaseRead {
+        let rows = &self.rows;
+        let arguments = rows.residual.address() as u32 ^ rows.row_bytes ^ rows.dtype as u32;
+        // SAFETY: the caller has the same duties.
+        unsafe { PhaseRead::start(t, &self.comm, odd_rounds, arguments) }
+    }
+}
+
+/// Takes each of the cluster's rows from the source that `open` gives. `wait` waits for the
+/// previous launch.
+///
+/// # Safety
+/// The launch meets the conditions of `Rows`, and is staged if `FAST`. Every thread calls this.
+#[inline(always)]
+unsafe fn normalise<const N: usize, const FAST: bool, S: Source<N, FAST>, T>(
+    at: Place<'_, N, FAST>,
+    wait: impl FnOnce() -> T,
+    open: impl FnOnce(T) -> S,
+) {
+    let chunks = at.rows.chunks;
+    let mut row = Cursor::by_cluster(at.t);
+    // SAFETY: all threads of a cluster take the same rows and the same steps in each.
+    unsafe {
+        row_sum::init_mbarriers(at.t);
+        // This also has the addresses worked out during the wait, which saves 0.1 µs on an H100.
+        if S::READS_INPUT {
+            at.prefetch(at.rows.input, row.in_message());
+        }
+        at.prefetch(at.rows.residual, row.in_message());
+        let waited = wait();
+        // The loads are in flight while the phase is read or the round changes.
+        let mut input = Input::new(at, row, S::READS_INPUT);
+        let mut epilogue = Epilogue::new(at, row.in_message());
+        let mut source = open(waited);
+        loop {
+            source.send(&input);
+            for load in 0..at.loads() {
+                for first in at.batches() {
+                    let sums = source.take(&input, load, first);
+                    epilogue.absorb(load, first, sums, !source.has_expired());
+                }
+            }
+            epilogue.finish(!source.has_expired());
+
+            let next = row.next(chunks);
+            if next.is_past_end(chunks) {
+                break;
+            }
+            input = Input::new(at, next, S::READS_INPUT);
+            epilogue.begin(next.in_message());
+            if next.starts_chunk(row) {
+                source.next_round();
+            }
+            row = next;
+        }
+    }
+}

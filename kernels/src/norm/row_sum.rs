@@ -1,0 +1,161 @@
+//! A row's sum of squares, in an order that depends on the row's length alone.
+//!
+//! A pack's squares are added in turn. Eight neighbouring packs, a *group*, are added as a tree.
+//! Lane `l` of a warp adds groups `4l..4l + 4` of every 128 in turn, and the lanes are added as a
+//! tree. Every plan gives a group to eight neighbouring lanes, so none changes this order. The
+//! groups that a plan covers past the row's end are +0, which changes no sum of squares.
+//!
+//! # Why two tables are enough
+//!
+//! Every block of the cluster gets a full table of the groups' sums, and rows alternate between two
+//! tables, each with an mbarrier. Every warp brings groups, so a block's wait in row `n + 1` ends
+//! only when all warps of the cluster have left row `n`. Until then it stores nothing of row
+//! `n + 2`, and so neither overwrites a table that is being read nor counts in a phase that is
+//! still awaited. A block waits for all that is stored to it, so nothing is stored to one that has
+//! ended.
+//!
+//! No fence parts a warp's reads of a table from its next stores. Its shuffles have used the values
+//! by then, and we rely on that.
+
+use crate::arch::mbarrier::Mbarrier;
+use crate::protocol::lamport::SLOT_STRIDE;
+use crate::protocol::phase;
+use crate::unroll::unroll;
+use crate::{Pack, Shared, Thread, warp};
+
+const GROUP_PACKS: u32 = SLOT_STRIDE;
+const MBARRIERS: Shared<Mbarrier> = Shared::new(phase::SHARED_BYTES);
+const TABLES: Shared<f32> = Shared::new(MBARRIERS.at(2).offset_bytes());
+
+/// Opens the mbarriers, and makes sure that the cluster's other blocks have, before anything is
+/// stored to them.
+///
+/// # Safety
+/// Every thread of the cluster makes this call.
+#[inline(always)]
+pub(super) unsafe fn init_mbarriers(t: Thread<'_>) {
+    if t.cluster_size() > 1 {
+        // SAFETY: the caller brings the whole cluster.
+        unsafe {
+            if t.index() == 0 {
+                t.mbarrier_init(MBARRIERS.at(0));
+                t.mbarrier_init(MBARRIERS.at(1));
+            }
+            t.cluster_barrier();
+        }
+    }
+}
+
+/// One thread's view of the tables.
+pub(super) struct RowSum {
+    groups: u32,
+    /// The rows that this thread has ended. It may wrap around.
+    ended: u32,
+}
+
+impl RowSum {
+    /// The cluster's threads cover `covered_packs`, which is whole warps of columns.
+    #[inline(always)]
+    pub fn new(covered_packs: u32) -> Self {
+        Self { groups: covered_packs / GROUP_PACKS, ended: 0 }
+    }
+
+    /// Where the shared memory that it uses ends.
+    #[inline(always)]
+    pub const fn end_bytes(covered_packs: u32) -> u32 {
+        TABLES.at(2 * (covered_packs / GROUP_PACKS)).offset_bytes()
+    }
+
+    /// Takes the sums of squares of up to `count` packs, from pack `index` on in steps of a group.
+    ///
+    /// # Safety
+    /// The whole warp makes this call, after [`init_mbarriers`] and before [`total`](Self::total).
+    /// Eight neighbouring lanes bring the packs of the same groups, and each covered group comes
+    /// once in a row.
+    #[inline(always)]
+    pub unsafe fn add<const N: usize>(
+        &self,
+        t: Thread<'_>,
+        index: u32,
+        count: u32,
+        mut squares: [f32; N],
+    ) {
+        let (sums, block) = (self.table().at(index / GROUP_PACKS), t.index() % GROUP_PACKS);
+        // SAFETY: the caller brings the warp, the table holds `groups`, and the module's argument
+        // covers the rest.
+        unsafe {
+            unroll!(step < 3 => {
+                unroll!(k < N => { squares[k] += exchange(t, squares[k], 1 << step) });
+            });
+            // All eight lanes hold the same sums, and a cluster has at most eight blocks.
+            if block < t.cluster_size() {
+                unroll!(k < N => {
+                    if (k as u32) < count {
+                        if t.cluster_size() > 1 {
+                            t.st_async(block, sums.at(k as u32), squares[k], self.mbarrier());
+                        } else {
+                            t.store_shared(sums.at(k as u32), squares[k]);
+                        }
+                    }
+                });
+            }
+        }
+    }
+
+    /// Ends the row, and gives every thread its sum.
+    ///
+    /// # Safety
+    /// Every thread of the cluster makes this call, once all of the row's packs are added.
+    #[inline(always)]
+    pub unsafe fn total(&mut self, t: Thread<'_>) -> f32 {
+        let mut sum = 0.0;
+        // SAFETY: the caller brings the cluster, and the module's argument covers the phases.
+        unsafe {
+            if t.cluster_size() > 1 {
+                if t.index() == 0 {
+                    t.mbarrier_expect(self.mbarrier(), self.groups * size_of::<f32>() as u32);
+                }
+                t.mbarrier_wait(self.mbarrier(), self.ended / 2 % 2);
+            } else {
+                t.barrier();
+            }
+            // The first turn, which is all that most rows need, is kept clear of the loop.
+            self.add_quad(t, t.lane(), &mut sum);
+            for turn in 1..self.groups.div_ceil(4 * warp::SIZE) {
+                self.add_quad(t, turn * warp::SIZE + t.lane(), &mut sum);
+            }
+            unroll!(step < 5 => { sum += exchange(t, sum, 1 << step) });
+        }
+        self.ended = self.ended.wrapping_add(1);
+        sum
+    }
+
+    /// Adds the groups `4 * quad..4 * quad + 4`, if they are covered.
+    #[inline(always)]
+    unsafe fn add_quad(&self, t: Thread<'_>, quad: u32, sum: &mut f32) {
+        if 4 * quad < self.groups {
+            // SAFETY: the table is whole packs, because a warp brings four groups at a time.
+            let Pack(words) =
+                unsafe { t.load_shared(Shared::new(self.table().offset_bytes()).at(quad)) };
+            unroll!(i < 4 => { *sum += f32::from_bits(words[i % 4]) });
+        }
+    }
+
+    #[inline(always)]
+    fn table(&self) -> Shared<f32> {
+        TABLES.at(self.ended % 2 * self.groups)
+    }
+
+    #[inline(always)]
+    fn mbarrier(&self) -> Shared<Mbarrier> {
+        MBARRIERS.at(self.ended % 2)
+    }
+}
+
+/// # Safety
+/// All 32 lanes make this call.
+#[inline(always)]
+unsafe fn exchange(t: Thread<'_>, value: f32, flip: u32) -> f32 {
+    // SAFETY: the caller brings the lanes.
+    f32::from_bits(unsafe { t.shuffle_xor(u32::MAX, value.to_bits(), flip) })
+}

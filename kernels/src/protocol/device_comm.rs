@@ -1,0 +1,111 @@
+//! What a kernel knows about its communicator.
+
+use crate::{Global, Pack, Thread};
+
+/// The largest number of ranks.
+pub const MAX_WORLD: usize = 64;
+
+/// The number of ranks whose workspaces are named in the arguments themselves.
+pub const NEAR: usize = 8;
+
+/// The number of a rank's [state words](super::phase).
+pub const STATE_WORDS: u32 = 16;
+
+/// The distance between them, which puts each on a cache line of its own.
+pub const STATE_STRIDE_BYTES: u32 = 256;
+
+/// One rank's plain handle to the communicator's memory, which the host owns.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct DeviceComm {
+    /// The first entries of `workspaces`, which a kernel for an exact world reads without a load.
+    pub near: [Global<Pack>; NEAR],
+    /// Every rank's workspace, in rank order: its two Lamport buffers, and then its
+    /// [channels](super::channel).
+    pub workspaces: Global<u64>,
+    /// This rank's workspace.
+    pub own: Global<Pack>,
+    /// An address whose stores land in every workspace, or 0.
+    pub multicast: Global<Pack>,
+    /// The first of this rank's state words, in device memory.
+    pub state: Global<u32>,
+    /// A word of host memory: 0, or 1 + the cause that the rank [gave up](super::wait::give_up)
+    /// for.
+    pub status: Global<u32>,
+    /// At least a millisecond, and small enough to add to the clock.
+    pub timeout_ns: u64,
+    /// The size of each of the two Lamport buffers.
+    pub buffer_packs: u32,
+    pub rank: u32,
+    pub world: u32,
+    /// Non-zero if the queue's next launch may become resident before this one has heard from
+    /// its peers.
+    pub admit_early: u16,
+    /// Non-zero if the workspaces are in host memory. No `EXACT` kernel may then be launched.
+    pub over_host: u16,
+}
+
+impl DeviceComm {
+    #[inline(always)]
+    pub fn state_word(&self, index: u32) -> Global<u32> {
+        self.state.at((index * (STATE_STRIDE_BYTES / 4)).into())
+    }
+
+    /// A rank numbers its peers from 0, in rank order and without itself. This is the rank of one.
+    #[inline(always)]
+    pub fn peer_at(&self, peer_index: u32) -> u32 {
+        peer_index + u32::from(peer_index >= self.rank)
+    }
+
+    /// The inverse of [`peer_at`](Self::peer_at).
+    #[inline(always)]
+    pub fn index_of(&self, peer: u32) -> u32 {
+        peer - u32::from(peer > self.rank)
+    }
+
+    /// The index that `peer` has for this rank.
+    #[inline(always)]
+    pub fn own_index_at(&self, peer: u32) -> u32 {
+        self.rank - u32::from(self.rank > peer)
+    }
+}
+
+/// A [`DeviceComm`] whose ranks are visited `N` at a time, so that `N` accesses are in flight
+/// together.
+///
+/// With `EXACT` the world is `N`: loops over ranks vanish and addresses come from the arguments.
+#[derive(Clone, Copy)]
+pub struct Ranks<'a, const N: usize, const EXACT: bool>(pub &'a DeviceComm);
+
+impl<const N: usize, const EXACT: bool> Ranks<'_, N, EXACT> {
+    #[inline(always)]
+    pub fn world(self) -> u32 {
+        if EXACT { N as u32 } else { self.0.world }
+    }
+
+    /// The first rank of each batch of `N`.
+    #[inline(always)]
+    pub fn batches(self) -> impl Iterator<Item = u32> {
+        (0..self.world().div_ceil(N as u32)).map(|batch| batch * N as u32)
+    }
+
+    /// Whether `rank` exists and is not `except`.
+    #[inline(always)]
+    pub fn includes(self, rank: u32, except: u32) -> bool {
+        (rank < self.world()) & (rank != except)
+    }
+
+    /// The workspace of `rank`, which must be a constant if `EXACT`.
+    ///
+    /// # Safety
+    /// `rank` is below the world size, and the communicator describes a live communicator.
+    #[inline(always)]
+    pub unsafe fn workspace(self, t: Thread<'_>, rank: u32) -> Global<Pack> {
+        if EXACT {
+            self.0.near[rank as usize % NEAR]
+        } else {
+            // SAFETY: the table has an entry for every rank.
+            Global::new(unsafe { t.load(self.0.workspaces.at(rank.into())) })
+        }
+    }
+}

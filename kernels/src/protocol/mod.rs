@@ -1,0 +1,10 @@
+//! How data gets from one rank to another.
+
+pub mod channel;
+pub mod chunks;
+pub mod device_comm;
+pub mod lamport;
+pub mod peer_barrier;
+pub mod phase;
+pub mod two_shot;
+pub mod wait;

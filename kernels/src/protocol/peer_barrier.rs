@@ -1,0 +1,250 @@
+//! Peer barriers: ranks tell each other where their buffers are, and later that they are done with
+//! them.
+//!
+//! Each [channel's](super::channel) area has a *header* from every rank: seven 64-bit words, each
+//! half data and half the barrier's number. So a word is its own flag, and the header needs no
+//! fence. The last word is the *done flag*. Barriers are counted apart from the channel's steps,
+//! and every one writes every word, so an old word always has the number before.
+//!
+//! # Why the buffers are safe to use in between
+//!
+//! A rank sends its header after its previous launch has ended, so its input is complete and its
+//! output is idle. Its launch ends only once every peer has set its done flag on every channel. A
+//! block that has stored to its peers sets it after a releasing fence. One that has only loaded
+//! sets it after a block barrier that follows the use of all it loaded.
+//!
+//! The PTX memory model asks for a release on the header, and on that second kind of flag. Each
+//! would cost every block a system fence. In their place we rely on two properties of the hardware:
+//!
+//! - The stores of a launch that has ended are in their GPU's L2 cache, which peers read through.
+//!   The acquiring load of the header drops any older copy in the reader's L1.
+//! - A load whose value has been used is complete, and cannot see a later store.
+//!
+//! A peer's next header cannot overwrite this one early: it comes after this rank's done flag.
+//!
+//! # Why a rank that gives up misleads nobody
+//!
+//! Its launch ends early, and its next one may change an input that a stalled peer has yet to read.
+//! So it first *revokes* its done flag, and fences. The peer looks at that word after its own
+//! loads, and gives up too. If it has stored to other ranks, it looks before it sets any flag. No
+//! fence lies between those loads and the look, so this too rests on the second property. A rank
+//! that gives up before it has set its flag has nothing to revoke, and its peers time out.
+
+use super::channel::{FLAG_PACKS, Schedule};
+use super::device_comm::{DeviceComm, MAX_WORLD, STATE_WORDS};
+use super::wait::{self, Deadline, FAILED, MISMATCH};
+use crate::unroll::strided;
+use crate::{Global, Pack, Shared, Thread};
+
+/// The size of a header.
+pub const HEADER_PACKS: u32 = 4;
+
+/// The shared memory that a peer barrier takes, from offset 0.
+pub const SHARED_BYTES: u32 = 24 * MAX_WORLD as u32 + 128;
+
+/// The words of a header: the input's address, the output's, the signature, and the done flag.
+const SIGNATURE: u32 = 4;
+const DONE_FLAG: u32 = 6;
+
+/// What a done flag says.
+const DONE: u32 = 0;
+const REVOKED: u32 = 1;
+
+/// For each rank, the first four words of its header.
+const ADDRESSES: Shared<u32> = Shared::new(0);
+/// For each rank, the address of its workspace.
+const WORKSPACES: Shared<u64> = Shared::new(16 * MAX_WORLD as u32);
+/// Non-zero once the block has given up.
+const EXPIRED: Shared<u32> = Shared::new(24 * MAX_WORLD as u32);
+/// Non-zero if a peer had revoked its done flag before this block set its own.
+const ABANDONED: Shared<u32> = EXPIRED.at(1);
+
+/// What a rank tells its peers.
+#[derive(Clone, Copy)]
+pub struct Header {
+    pub input: Global<Pack>,
+    pub output: Global<Pack>,
+    /// All that the ranks must agree on before they touch each other's buffers.
+    pub signature: u64,
+}
+
+/// One block's peer barrier on one channel.
+pub struct PeerBarrier<'a> {
+    t: Thread<'a>,
+    comm: &'a DeviceComm,
+    count: Global<u32>,
+    number: u32,
+    /// Where the headers lie in a workspace.
+    headers_packs: u32,
+}
+
+impl<'a> PeerBarrier<'a> {
+    /// Swaps headers with every peer. If that fails, or their signatures differ, the rank has given
+    /// up and the block must end.
+    ///
+    /// # Safety
+    /// The whole block makes this call, after the previous launch has ended and any earlier peer
+    /// barrier has closed well. Its first channel has the block's number. `comm` describes a live
+    /// communicator, `schedule` has its peer barriers' counts and this channel, and the launch has
+    /// whole warps and [`SHARED_BYTES`].
+    #[inline(always)]
+    pub unsafe fn open(
+        t: Thread<'a>,
+        comm: &'a DeviceComm,
+        schedule: &Schedule,
+        channel: u32,
+        Header { input, output, signature }: Header,
+    ) -> Option<Self> {
+        let word_of_header = |word: u32| {
+            let addresses = if word < 2 { input.address() } else { output.address() };
+            (if word < SIGNATURE { addresses } else { signature } >> (word % 2 * 32)) as u32
+        };
+        let (count, is_first) = (schedule.counts.at(channel.into()), channel == t.block());
+        let headers_packs = schedule.area_packs(channel) + FLAG_PACKS;
+        // SAFETY: the caller vouches for the memory, and every area has a header from every rank.
+        unsafe {
+            let this = Self { t, comm, count, number: t.load(count), headers_packs };
+            let state: u32 = t.load_relaxed(comm.state_word(t.block() % STATE_WORDS));
+            let mut is_well = state & FAILED == 0;
+            // A block that goes on to another peer barrier has left both words clear.
+            if (t.index() < 2) & is_first {
+                t.store_shared(EXPIRED.at(t.index()), 0);
+            }
+            let items = || strided(t.index(), 8 * comm.world, t.block_size());
+            for (peer, word) in items().map(|item| (item / 8, item % 8)) {
+                let workspace = t.load(comm.workspaces.at(peer.into()));
+                if is_well & (word < DONE_FLAG) & (peer != comm.rank) {
+                    let place = this.word(Global::new(workspace), comm.rank, word);
+                    t.store_relaxed(place, this.stamp(word_of_header(word)));
+                }
+                if (word == 0) & is_first {
+                    t.store_shared(WORKSPACES.at(peer), workspace);
+                }
+            }
+            t.barrier();
+            for (peer, word) in items().map(|item| (item / 8, item % 8)) {
+                let mut value = word_of_header(word);
+                if is_well & (word < DONE_FLAG) & (peer != comm.rank) {
+                    match this.wait_for(peer, word) {
+                        Some(theirs) if (word < SIGNATURE) | (theirs == value) => value = theirs,
+                        Some(_) => {
+                            wait::give_up(t, comm, MISMATCH + peer);
+                            is_well = false;
+                        }
+                        None => is_well = false,
+                    }
+                }
+                if word < SIGNATURE {
+                    t.store_shared(ADDRESSES.at(SIGNATURE * peer + word), value);
+                }
+            }
+            if !is_well {
+                t.store_shared(EXPIRED, 1);
+            }
+            // Lanes leave a poll one by one, and would run all that follows one by one.
+            t.warp_barrier();
+            t.barrier();
+            (t.load_shared(EXPIRED) == 0).then_some(this)
+        }
+    }
+
+    /// # Safety
+    /// `rank` is below the world size.
+    #[inline(always)]
+    pub unsafe fn input(&self, rank: u32) -> Global<Pack> {
+        // SAFETY: opening filled the entry of every rank.
+        Global::new(unsafe { self.t.load_shared(Shared::new(16 * rank)) })
+    }
+
+    /// # Safety
+    /// As for [`input`](Self::input).
+    #[inline(always)]
+    pub unsafe fn output(&self, rank: u32) -> Global<Pack> {
+        // SAFETY: opening filled the entry of every rank.
+        Global::new(unsafe { self.t.load_shared(Shared::new(16 * rank + 8)) })
+    }
+
+    /// Waits until every peer is done with this rank's buffers. If that fails, the rank has given
+    /// up and the block must end.
+    ///
+    /// # Safety
+    /// The whole block makes this call, with the same argument.
+    #[inline(always)]
+    pub unsafe fn close(self, has_stored_to_peers: bool) -> Option<()> {
+        let Self { t, comm, .. } = self;
+        let peers = || strided(t.index(), comm.world, t.block_size()).filter(|&p| p != comm.rank);
+        // SAFETY: as in `open`.
+        unsafe {
+            t.barrier();
+            if has_stored_to_peers {
+                for peer in peers() {
+                    let flag = t.load_relaxed(self.word(comm.own, peer, DONE_FLAG));
+                    // With the store below, pairs with the peer's acquiring load in `wait_for`.
+                    t.fence_release();
+                    if flag == self.stamp(REVOKED) {
+                        wait::give_up(t, comm, peer);
+                        t.store_shared(ABANDONED, 1);
+                    }
+                }
+                t.barrier();
+            }
+            let word = if t.load_shared(ABANDONED) == 0 { DONE } else { REVOKED };
+            peers()
+                .for_each(|peer| t.store_relaxed(self.word_at(peer, DONE_FLAG), self.stamp(word)));
+            if t.index() == 0 {
+                t.store(self.count, self.number.wrapping_add(1));
+            }
+            for peer in peers() {
+                if self.wait_for(peer, DONE_FLAG) != Some(DONE) {
+                    wait::give_up(t, comm, peer);
+                    t.store_shared(EXPIRED, 1);
+                }
+            }
+            t.warp_barrier();
+            t.barrier();
+            if t.load_shared(EXPIRED) == 0 {
+                return Some(());
+            }
+            for peer in peers() {
+                t.store_relaxed(self.word_at(peer, DONE_FLAG), self.stamp(REVOKED));
+                t.fence();
+            }
+            None
+        }
+    }
+
+    #[inline(always)]
+    fn stamp(&self, data: u32) -> u64 {
+        u64::from(self.number) << 32 | u64::from(data)
+    }
+
+    /// A word of this rank's header in the workspace of `peer`.
+    #[inline(always)]
+    unsafe fn word_at(&self, peer: u32, word: u32) -> Global<u64> {
+        // SAFETY: opening filled the entry of every rank.
+        let workspace = unsafe { self.t.load_shared(WORKSPACES.at(peer)) };
+        self.word(Global::new(workspace), self.comm.rank, word)
+    }
+
+    #[inline(always)]
+    fn word(&self, workspace: Global<Pack>, sender: u32, word: u32) -> Global<u64> {
+        workspace.at((self.headers_packs + sender * HEADER_PACKS).into()).cast().at(word.into())
+    }
+
+    #[inline(always)]
+    unsafe fn wait_for(&self, peer: u32, word: u32) -> Option<u32> {
+        let mut deadline = Deadline::default();
+        loop {
+            // SAFETY: the area has a header from every rank, and the communicator is live.
+            unsafe {
+                let stamped = self.t.load_acquire(self.word(self.comm.own, peer, word));
+                if (stamped >> 32) as u32 == self.number {
+                    return Some(stamped as u32);
+                }
+                if deadline.has_expired(self.t, self.comm, || peer) {
+                    return None;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,4 @@
+//! The emulator itself.
+
+mod checks;
+mod ordering;

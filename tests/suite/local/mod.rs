@@ -1,0 +1,5 @@
+//! The operations on one GPU.
+
+mod codecs;
+mod reductions;
+mod steps;
