@@ -1,8 +1,8 @@
 //! One block of a tensor-parallel model, as an inference engine runs it.
 //!
-//! Each rank is a process with a shard of an MLP on cuBLAS. One kernel sums the shards' outputs,
-//! adds the residual and normalises. The step is captured in a CUDA graph, replayed on new inputs,
-//! and compared with the unsharded block on the CPU.
+//! Each rank is a process with a shard of an MLP on cuBLAS. One kernel sums the shards' outputs, adds
+//! the residual and normalises. The step is captured in a CUDA graph, replayed on new inputs, and
+//! compared with the unsharded block on the CPU.
 //!
 //! ```text
 //! tensor_parallel [RANKS]      # starts its own ranks: 2 unless given

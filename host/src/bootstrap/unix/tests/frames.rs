@@ -122,8 +122,9 @@ fn sizes_are_bounded() {
         let settings = vec![(String::new(), "x".repeat(len))];
         Message::Hello(Hello { version: VERSION.into(), settings, ..Hello::default() })
     };
-    let room = MAX_HELLO_BYTES - hello(0).encode().len();
-    assert!(is_read(hello(room)) && !is_read(hello(room + 1)));
+    // From 128 bytes on, the length of a text takes two.
+    let most = MAX_HELLO_BYTES - hello(128).encode().len() + 128;
+    assert!(is_read(hello(most)) && !is_read(hello(most + 1)));
 
     let (value, peer_value) = ("x".repeat(MAX_HELLO_BYTES), "y".repeat(MAX_HELLO_BYTES));
     let setting = "library version".into();
