@@ -203,8 +203,9 @@ pub enum Error {
 
     /// Two ranks made different calls. It lasts until a [reset](crate::Communicator::reset).
     #[error(
-        "ranks {rank} and {peer} made different calls: results since then \
-         are invalid, and calls fail until every rank resets the communicator"
+        "ranks {rank} and {peer} made different calls{}: results since then are invalid, and calls \
+         fail until every rank resets the communicator",
+        difference.map_or(String::new(), |what| format!(", which differ in {what}"))
     )]
     #[non_exhaustive]
     Mismatch {
@@ -212,6 +213,8 @@ pub enum Error {
         rank: usize,
         /// The rank whose call differed.
         peer: usize,
+        /// The first thing that differed, unless that rank is on another machine.
+        difference: Option<&'static str>,
     },
 
     /// An [`AbortHandle`](crate::AbortHandle) was used. It lasts until a reset.
@@ -413,7 +416,7 @@ pub enum Error {
         advice: &'static str,
     },
 
-    /// A rank left during a join or a reset.
+    /// A rank left during a join or a reset, or before a collective that needed it.
     #[error("rank {rank} has left the group: it failed, was dropped, or its process ended")]
     #[non_exhaustive]
     RankLost {

@@ -1,8 +1,9 @@
 //! The `rankfold` command, as a user runs it. `RANKFOLD_BIN` names the binary if it has been moved.
 
 use std::ffi::OsStr;
-use std::io::Read;
+use std::io::{Read, Write};
 use std::os::fd::FromRawFd;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::{env, fs, ptr};
@@ -180,6 +181,10 @@ fn a_soak_checks_its_calls_and_looks_for_leaks() {
         said.contains("groups: none wrong, and no hang") && !said.contains("\n0 calls"),
         "{said}"
     );
+    assert!(
+        said.contains(" planted faults: every rank") && !said.contains("\n0 planted"),
+        "{said}"
+    );
     assert!(said.contains("6 cycles of create and drop added"), "{said}");
 }
 
@@ -256,6 +261,10 @@ fn a_bad_file_gives_one_line_and_leaves_the_output_alone() {
         (good[..20].to_vec(), "truncated"),
         (good[..good.len() - 1].to_vec(), "truncated"),
         (b"rank,value\n0,1.0\n".to_vec(), "not a safetensors file"),
+        (b"PK\x03\x04\x00\x00\x08\x08archive/data.pkl".to_vec(), "with safetensors' `save_file`"),
+        (b"\x93NUMPY\x01\x00v\x00{'descr': '<f4'}".to_vec(), "NumPy"),
+        (b"version https://git-lfs.github.com/spec/v1\n".to_vec(), "`git lfs pull`"),
+        ([&good[..], &[0]].concat(), "padded"),
         (file_of(&[("other", Dtype::F32, &[1], &[0; 4])]), "no tensor named `input`"),
         (file_of(&[("input", Dtype::F32, &[], &[0; 4])]), "shape []"),
         (file_of(&[("input", Dtype::F32, &[0, 4], &[])]), "shape [0, 4]"),
@@ -264,6 +273,58 @@ fn a_bad_file_gives_one_line_and_leaves_the_output_alone() {
     ] {
         Folder::new(&input).assert_refuses(&[], cause);
     }
+}
+
+/// A folder whose sparse file has `input` [2, `len`] in `f32`, all zeros, behind a tensor of
+/// `other_bytes`.
+fn sparse_file(len: u64, other_bytes: u64) -> Folder {
+    let end = other_bytes + 8 * len;
+    let header = format!(
+        r#"{{"other":{{"dtype":"U8","shape":[{other_bytes}],"data_offsets":[0,{other_bytes}]}},
+            "input":{{"dtype":"F32","shape":[2,{len}],"data_offsets":[{other_bytes},{end}]}}}}"#
+    );
+    let folder = Folder::new(&[&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat());
+    let file = fs::File::options().write(true).open(folder.path("in")).unwrap();
+    file.set_len(8 + header.len() as u64 + end).unwrap();
+    folder
+}
+
+#[test]
+fn only_what_is_needed_is_read_and_a_lack_of_memory_gives_one_line() {
+    let within_a_gigabyte = |folder: &Folder| {
+        let mut command =
+            folder.command(["allreduce", "in", "--out", "out", "--device", "emulator"]);
+        let limit = libc::rlimit { rlim_cur: 1 << 30, rlim_max: 1 << 30 };
+        // SAFETY: the child makes one system call, with a pointer to its own copy of the limit.
+        unsafe { command.pre_exec(move || Ok(_ = libc::setrlimit(libc::RLIMIT_AS, &limit))) };
+        command
+    };
+    let folder = sparse_file(4, 3 << 30);
+    assert!(within_a_gigabyte(&folder).status().unwrap().success());
+    let output = fs::read(folder.path("out")).unwrap();
+    assert_eq!(
+        SafeTensors::deserialize(&output).unwrap().tensor("output").unwrap().data(),
+        [0; 32]
+    );
+
+    for input_bytes in [600 << 20, 3 << 30] {
+        let folder = sparse_file(input_bytes / 8, 0);
+        folder.assert_fails(&mut within_a_gigabyte(&folder), "out of memory");
+    }
+}
+
+#[test]
+fn the_input_may_be_a_pipe() {
+    let data = bytemuck::cast_slice::<f32, u8>;
+    let other = ("a", Dtype::F64, &[2][..], &[9; 16][..]);
+    let file = file_of(&[other, ("input", Dtype::F32, &[2], data(&[1.0, 2.0]))]);
+    let folder = Folder::new(&[]);
+    let mut command =
+        folder.command(["allreduce", "/dev/stdin", "--out", "out", "--device", "emulator"]);
+    let mut child = command.stdin(Stdio::piped()).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(&file).unwrap();
+    assert!(child.wait().unwrap().success());
+    assert!(fs::read(folder.path("out")).unwrap().ends_with(data(&[3.0, 3.0])));
 }
 
 #[test]

@@ -9,7 +9,7 @@ use crate::collective::{
     routed,
 };
 use crate::family::families;
-use crate::local::train::{expand, feedback, int8, map, one_bit, optimize, reduce, select};
+use crate::local::train::{commit, expand, feedback, int8, map, one_bit, optimize, reduce, select};
 use crate::local::{codec, copy, fold, timing};
 use crate::protocol::{channel, peer_barrier, phase};
 use crate::{SyncCounts, norm, warp};
@@ -42,7 +42,7 @@ families! {
     ReduceScatter("scatter", reduce_scatter::Args): reduce_scatter::ReduceScatter,
         general(1), shared(phase::SHARED_BYTES) => barriers(3);
     Agree("agree", agree::Args): agree::Agree,
-        general(1), shared(phase::SHARED_BYTES) => barriers(1);
+        general(1), shared(0) => barriers(0);
 }
 
 crate::entries! {
@@ -63,6 +63,7 @@ crate::entries! {
     map {
         map: map::Map,
         clip: map::Clip,
+        commit: commit::Commit,
     }
     statistics {
         partial_sum: reduce::Partial<reduce::Sum> => block_reductions(1, 1),
@@ -77,6 +78,7 @@ crate::entries! {
         finish_mean: reduce::Finish<reduce::Mean> => block_reductions(1, 2),
     }
     optimize {
+        read_factor: optimize::ReadFactor,
         sgd: optimize::Sgd,
         advance: optimize::Advance,
         adamw: optimize::AdamW,

@@ -123,3 +123,8 @@ impl Backend {
         builder().for_devices(&self.devices(world)).unwrap()
     }
 }
+
+/// What one call's signatures add to the traffic: 32 bytes from each rank to each peer.
+pub fn signature_bytes(world: u64) -> u64 {
+    32 * world * (world - 1)
+}

@@ -100,6 +100,11 @@ impl<T: Pod> Guarded<T> {
         inside
     }
 
+    /// Waits, and says whether every bit of these elements is set.
+    pub fn is_poisoned(&self, elements: std::ops::Range<usize>) -> bool {
+        bytemuck::cast_slice::<T, u8>(&self.read()[elements]).iter().all(|&byte| byte == u8::MAX)
+    }
+
     /// Waits, and says whether the view still holds what it started out with.
     pub fn is_untouched(&self) -> bool {
         bytemuck::cast_slice::<T, u8>(&self.read()).iter().all(|&byte| byte == GUARD_BYTE)

@@ -54,6 +54,11 @@ impl RankScript {
         self.parts.iter_mut().try_for_each(|(_, part)| part.enqueue(comm))
     }
 
+    /// Makes one of them.
+    pub fn enqueue_call(&mut self, comm: &mut Communicator, number: usize) -> Result<()> {
+        self.parts[number].1.enqueue(comm)
+    }
+
     /// Makes the calls, and waits for them.
     pub fn call(&mut self, comm: &mut Communicator) -> Result<()> {
         self.enqueue(comm)?;
@@ -62,16 +67,28 @@ impl RankScript {
 
     /// Waits, and compares every result with the reference. It gives a checksum of each.
     pub fn check(&self) -> Vec<u32> {
-        let check = |(number, (step, part)): (usize, &(Step, Box<dyn Part>))| {
-            part.check(&format!("call {number}, {step:?}"))
-        };
-        self.parts.iter().enumerate().map(check).collect()
+        (0..self.parts.len()).map(|number| self.check_call(number)).collect()
     }
 
-    /// Waits, checks the guards and the inputs, and says whether no output was ever written. No
-    /// step may be in place.
-    pub fn is_untouched(&self) -> bool {
-        self.parts.iter().filter(|(_, part)| !part.is_untouched()).count() == 0
+    /// The same for one call.
+    pub fn check_call(&self, number: usize) -> u32 {
+        let (step, part) = &self.parts[number];
+        part.check(&format!("call {number}, {step:?}"))
+    }
+
+    /// Waits, checks the guards and the inputs, and says whether every output is all ones.
+    pub fn is_poisoned(&self) -> bool {
+        (0..self.parts.len()).all(|number| self.call_is_poisoned(number))
+    }
+
+    /// The same for one call.
+    pub fn call_is_poisoned(&self, number: usize) -> bool {
+        self.parts[number].1.is_poisoned()
+    }
+
+    /// Whether that call writes anything.
+    pub fn call_has_output(&self, number: usize) -> bool {
+        self.parts[number].0.len > 0
     }
 }
 
@@ -79,7 +96,7 @@ trait Part {
     fn refresh(&mut self, data: Data, rng: &mut fastrand::Rng);
     fn enqueue(&mut self, comm: &mut Communicator) -> Result<()>;
     fn check(&self, what: &str) -> u32;
-    fn is_untouched(&self) -> bool;
+    fn is_poisoned(&self) -> bool;
 }
 
 struct Buffers<T> {
@@ -263,8 +280,12 @@ impl<T: Float> Part for Buffers<T> {
         crc32fast::hash(bytemuck::cast_slice(&output))
     }
 
-    fn is_untouched(&self) -> bool {
+    fn is_poisoned(&self) -> bool {
         self.check_input(&format!("{:?}", self.step));
-        self.output.is_untouched() & self.new_residual.is_untouched()
+        let (_, len, hidden) = lens(self.step, self.world);
+        let is_part =
+            self.step.in_place && matches!(self.step.collective, Collective::ReduceScatter);
+        self.output.is_poisoned(if is_part { self.own_part() } else { 0..len })
+            && self.new_residual.is_poisoned(0..self.step.len * hidden)
     }
 }

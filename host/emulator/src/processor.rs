@@ -3,7 +3,7 @@
 use std::cell::{RefCell, RefMut};
 
 use corosensei::Yielder;
-use rankfold_kernels::emulated::{Position, Processor, Site, Strength};
+use rankfold_kernels::emulated::{ALL_LANES, Position, Processor, Site, Strength};
 use rankfold_kernels::{Pack, warp};
 
 use crate::fault::{FaultKind, Violation};
@@ -423,7 +423,8 @@ impl Core<'_> {
     /// Gives each lane of a complete shuffle its result.
     fn hand_round(&self, lanes: Vec<(ThreadId, u32)>) {
         let mut state = self.state();
-        let mut values = [u32::from_le_bytes([POISON; 4]); warp::SIZE as usize];
+        let mut values = [u32::from_le_bytes([POISON; 4]); ALL_LANES as usize + 1];
+        values[ALL_LANES as usize] = lanes.iter().fold(0, |all, &(_, value)| all | value);
         for &(id, value) in &lanes {
             values[(state.threads[id].index % warp::SIZE) as usize] = value;
         }

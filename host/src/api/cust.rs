@@ -27,17 +27,19 @@ impl<S, T: Pod + sealed::Sealed<S>> StoredAs<S> for T {}
 impl Queue {
     /// A queue over the caller's own stream, which must be of `device`'s primary context.
     ///
-    /// The caller may go on using the stream.
+    /// The caller may go on using the stream. A collective that fails on it
+    /// [traps](crate::CommunicatorBuilder::trap_on_failure).
     ///
     /// # Safety
     /// - This queue and its clones are the only ones over the stream.
     /// - Whatever else the caller enqueues during a [`capture`](Self::capture) is sound to replay
     ///   for as long as that graph lives. A `cust` callback is not.
-    /// - A graph that the caller captures is launched only on this stream, and only while the
-    ///   buffers, communicators, and objects of [`train`](crate::train) that its calls use live.
+    /// - A graph that the caller captures is launched only while the buffers and the objects of
+    ///   [`train`](crate::train) that its calls use live. It keeps its communicators alive. On
+    ///   another stream it keeps its order with their calls, but with no other use of its buffers.
     pub unsafe fn from_cust(device: &Device, stream: Arc<cust::stream::Stream>) -> Result<Self> {
         // SAFETY: `stream` owns the handle, and the caller has the other duties.
-        unsafe { Self::adopt(device, stream.as_inner().cast(), None, stream) }
+        unsafe { Self::adopt(device, stream.as_inner().cast(), None, Some(stream)) }
     }
 
     /// A queue over a `CUstream` or `cudaStream_t` of `device`'s primary context, which is the one
@@ -54,12 +56,11 @@ impl Queue {
     /// - The stream is not destroyed while the queue or anything made on it lives. A group lives on
     ///   after its drop unless all its ranks in this process were idle by then, so wait for them
     ///   first.
-    /// - The queue does not see a graph that the caller launches on the per-thread stream. That
-    ///   begins only after other threads' work on the queue has ended. It has ended before another
-    ///   thread uses the queue, and before anything that it uses is dropped.
+    /// - A graph that the caller captures does not keep its communicators alive, and is launched
+    ///   only while they live.
     pub unsafe fn from_raw_stream(device: &Device, stream: *mut c_void) -> Result<Self> {
         // SAFETY: the caller keeps the stream alive in place of an owner.
-        unsafe { Self::adopt(device, stream, None, Arc::new(())) }
+        unsafe { Self::adopt(device, stream, None, None) }
     }
 
     /// `context` is the one that the caller means, which a default stream's handle does not tell.
@@ -70,7 +71,7 @@ impl Queue {
         device: &Device,
         stream: *mut c_void,
         context: Option<*mut c_void>,
-        owner: KeepAlive,
+        owner: Option<KeepAlive>,
     ) -> Result<Self> {
         // SAFETY: the caller vouches for the handle's life.
         Ok(Self::over(device, unsafe { cuda::adopt(device.gpu(), stream, context, owner)? }))

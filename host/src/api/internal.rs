@@ -9,11 +9,11 @@ pub use crate::plan::tuning::rules;
 use crate::{Communicator, Device, Function, Queue, Result, Tuning, View, ViewMut};
 
 /// A word of host memory that kernels can reach. It must outlive them.
-pub struct HostWord(Box<dyn backend::HostWord>);
+pub struct HostWord(Box<dyn backend::HostWords>);
 
 impl HostWord {
     pub fn new(queue: &Queue) -> Result<Self> {
-        queue.stream().host_word().map(Self)
+        queue.stream().host_words().map(Self)
     }
 
     pub fn address(&self) -> u64 {
@@ -21,11 +21,11 @@ impl HostWord {
     }
 
     pub fn get(&self) -> u32 {
-        self.0.get()
+        self.0.get(0)
     }
 
     pub fn set(&self, value: u32) {
-        self.0.set(value);
+        self.0.set(0, value);
     }
 }
 

@@ -9,7 +9,7 @@ use rankfold_kernels::EntryInfo;
 
 use super::memory_file::{self, MappedFile};
 use super::{
-    Gpu, HostMemory, HostWord, Imported, Info, KeepAlive, KernelCall, Recording, Sharing, Stream,
+    Gpu, HostMemory, HostWords, Imported, Info, KeepAlive, KernelCall, Recording, Sharing, Stream,
     Symbol,
 };
 use crate::{Error, Link, Ptx, Result, Shape, lock};
@@ -105,10 +105,10 @@ impl Stream for EmulatedStream {
         self.queue.machine.enqueue(self.queue.id, [Command::Free(address)]);
     }
 
-    fn host_word(&self) -> Result<Box<dyn HostWord>> {
-        let word = self.on_host(size_of::<u32>())?;
-        word.set(0);
-        Ok(Box::new(word))
+    fn host_words(&self) -> Result<Box<dyn HostWords>> {
+        let words = self.on_host(16)?;
+        words.access(16, |bytes| bytes.fill(0));
+        Ok(Box::new(words))
     }
 
     fn host_memory(&self, bytes: usize) -> Result<Box<dyn HostMemory>> {
@@ -234,17 +234,21 @@ impl HostMemory for OnHost {
     }
 }
 
-impl HostWord for OnHost {
+impl HostWords for OnHost {
     fn address(&self) -> u64 {
         self.address
     }
 
-    fn get(&self) -> u32 {
-        self.access(4, |bytes| bytemuck::pod_read_unaligned(bytes))
+    fn get(&self, index: usize) -> u32 {
+        self.access(16, |bytes| u32::from_le_bytes(bytes.as_chunks().0[index]))
     }
 
-    fn set(&self, value: u32) {
-        self.access(4, |bytes| bytes.copy_from_slice(&value.to_le_bytes()));
+    fn set_pair(&mut self, pair: usize, value: u64) {
+        self.access(16, |bytes| bytes.as_chunks_mut().0[pair] = value.to_le_bytes());
+    }
+
+    fn set(&self, index: usize, value: u32) {
+        self.access(16, |bytes| bytes.as_chunks_mut().0[index] = value.to_le_bytes());
         self.queue.machine.wake(self.address);
     }
 }

@@ -25,6 +25,21 @@ use crate::Result;
 /// Something that enqueued work uses, held only so that it is not dropped.
 pub(crate) type KeepAlive = Arc<dyn Any + Send + Sync>;
 
+/// Whether [`free_spare_host_memory`] has anything to do.
+#[inline]
+pub(crate) fn has_spare_host_memory() -> bool {
+    #[cfg(feature = "cuda")]
+    return cuda::pinned::has_spare();
+    #[cfg(not(feature = "cuda"))]
+    false
+}
+
+/// Frees each [`HostMemory`] that has been dropped. It waits for every kernel on every GPU.
+pub(crate) fn free_spare_host_memory() {
+    #[cfg(feature = "cuda")]
+    cuda::pinned::free_spare();
+}
+
 /// The fixed facts about a GPU.
 pub(crate) struct Info {
     /// For messages.
@@ -94,8 +109,16 @@ pub(crate) trait Stream: Any + Send + Sync {
     /// # Safety
     /// `address` came from `allocate`, and only work already on this stream still uses it.
     unsafe fn free(&self, address: u64);
-    /// A word of host memory that kernels can reach. It holds 0.
-    fn host_word(&self) -> Result<Box<dyn HostWord>>;
+    /// As `free`, without touching a lent stream.
+    ///
+    /// # Safety
+    /// `address` came from `allocate`, and all work on it has ended, that allocation included.
+    unsafe fn free_unused(&self, address: u64) {
+        // SAFETY: the caller's duties include those of `free`.
+        unsafe { self.free(address) }
+    }
+    /// Four words of host memory that kernels can reach. They hold 0.
+    fn host_words(&self) -> Result<Box<dyn HostWords>>;
     /// Host memory that the kernels of every GPU can reach, aligned to 256 bytes.
     fn host_memory(&self, bytes: usize) -> Result<Box<dyn HostMemory>>;
     /// Makes memory for a link that any process can import. It lives while a descriptor or an
@@ -132,11 +155,32 @@ pub(crate) trait Stream: Any + Send + Sync {
     /// Never waits, and is false when unsure. Must not be called during a capture.
     fn is_idle(&self) -> bool;
 
+    /// Whether it is the caller's, who waits for it and captures it without our knowledge.
+    fn is_lent(&self) -> bool {
+        false
+    }
+    /// What orders one rank's calls, if the stream is lent.
+    fn call_order(&self) -> Result<Option<Box<dyn CallOrder>>> {
+        Ok(None)
+    }
     /// Whether it is another stream on each thread, which no other thread can capture.
     fn is_per_thread(&self) -> bool;
     fn is_capturing(&self) -> bool;
     fn begin_capture(&self) -> Result<()>;
     fn end_capture(&self) -> Result<Box<dyn Recording>>;
+}
+
+/// Keeps one rank's calls in the order of issue, wherever the caller launches their graphs.
+pub(crate) trait CallOrder: Send + Sync {
+    /// Puts the stream's next work behind the earlier calls. A graph that is being captured holds
+    /// on to `group` until it is destroyed.
+    fn begin(&self, group: &dyn Fn() -> KeepAlive) -> Result<()>;
+    /// Makes the stream's work so far the latest call.
+    fn end(&self, group: &dyn Fn() -> KeepAlive) -> Result<()>;
+    fn wait(&self) -> Result<()>;
+    /// Never waits, and is false when unsure.
+    fn is_idle(&self) -> bool;
+    fn has_graphs(&self) -> bool;
 }
 
 /// Captured launches.
@@ -149,10 +193,12 @@ pub(crate) trait Recording: Send {
 }
 
 /// Its memory is reused when it is dropped, so it must outlive every kernel that uses it.
-pub(crate) trait HostWord: Send + Sync {
+pub(crate) trait HostWords: Send + Sync {
     fn address(&self) -> u64;
-    fn get(&self) -> u32;
-    fn set(&self, value: u32);
+    fn get(&self, index: usize) -> u32;
+    fn set(&self, index: usize, value: u32);
+    /// Sets the first two words or the last two, at once.
+    fn set_pair(&mut self, pair: usize, value: u64);
 }
 
 /// It must outlive every kernel of this process that uses it.
@@ -160,7 +206,7 @@ pub(crate) trait Imported: Send + Sync {
     fn address(&self) -> u64;
 }
 
-/// Like a [`HostWord`], it must outlive every kernel that uses it.
+/// Like [`HostWords`], it must outlive every kernel that uses it.
 pub(crate) trait HostMemory: Send + Sync {
     fn address(&self) -> u64;
     /// Sets the first `bytes`, at once.

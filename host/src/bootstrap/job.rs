@@ -16,7 +16,9 @@ use crate::{Error, Result};
 /// | MPICH | `PMI_RANK`, `PMI_SIZE`, `MPI_LOCALRANKID` | the process of Hydra's proxy |
 /// | `srun` | `SLURM_{PROCID,STEP_NUM_TASKS,LOCALID}` | job, step and restart count |
 ///
-/// A script of your own can set the four variables in the row of `torchrun`.
+/// A script of your own can set the four variables in the row of `torchrun`. Whichever row applies,
+/// processes are of different jobs if any job id of Slurm, PBS, LSF, `torchrun` or `mpirun`
+/// differs.
 ///
 /// ```no_run
 /// use rankfold::{Communicator, Device, Job, Queue};
@@ -99,7 +101,12 @@ impl Job {
         let names = launcher.job.iter().copied().flatten().chain(launcher.job_details);
         let mut fields = vec![launcher.name.to_owned(), uid.to_string()];
         fields.extend(names.map(|name| variables.get(name).unwrap_or_default()));
-        if launcher.job.is_empty() {
+        fields.extend(
+            JOB_IDS
+                .iter()
+                .filter_map(|&names| Some(format!("{}={}", names[0], variables.first(names)?.1))),
+        );
+        if launcher.job.is_empty() || variables.get("MPI_LOCALRANKID").is_some() {
             fields.push(proxy());
         }
         let name = digest(&fields.iter().map(String::as_bytes).collect::<Vec<_>>());
@@ -125,6 +132,19 @@ struct Launcher {
     job_details: Names,
 }
 
+/// A job's script often derives one launcher's variables from another's, with a fixed port.
+const JOB_IDS: [Names; 8] = [
+    &["SLURM_JOB_ID", "SLURM_JOBID"],
+    &["SLURM_RESTART_COUNT"],
+    &["PBS_JOBID"],
+    &["LSB_JOBID"],
+    &["LSB_JOBINDEX"],
+    &["TORCHELASTIC_RUN_ID"],
+    &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"],
+    // Before Open MPI 5, only 16 bits of a job id differ between runs. This key is random.
+    &["OMPI_MCA_orte_precondition_transports"],
+];
+
 const TORCHRUN: Launcher = Launcher {
     name: "torchrun",
     rank: &["RANK"],
@@ -133,7 +153,7 @@ const TORCHRUN: Launcher = Launcher {
     local_world: &["LOCAL_WORLD_SIZE"],
     machines: &[],
     job: &[&["MASTER_PORT"]],
-    job_details: &["MASTER_ADDR", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"],
+    job_details: &["MASTER_ADDR", "TORCHELASTIC_RESTART_COUNT"],
 };
 
 const OPEN_MPI: Launcher = Launcher {
@@ -144,8 +164,7 @@ const OPEN_MPI: Launcher = Launcher {
     local_world: &["OMPI_COMM_WORLD_LOCAL_SIZE"],
     machines: &[],
     job: &[&["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"]],
-    // Before version 5, only 16 bits of a job id differ between runs. This key is random.
-    job_details: &["OMPI_MCA_orte_precondition_transports"],
+    job_details: &[],
 };
 
 const HYDRA: Launcher = Launcher {
@@ -168,7 +187,7 @@ const SRUN: Launcher = Launcher {
     machines: &["SLURM_STEP_NUM_NODES", "SLURM_NNODES"],
     // A batch script has a rank and a number of tasks too, but no step.
     job: &[&["SLURM_JOB_ID", "SLURM_JOBID"], &["SLURM_STEP_ID", "SLURM_STEPID"]],
-    job_details: &["SLURM_RESTART_COUNT"],
+    job_details: &[],
 };
 
 struct Variables<'a>(Lookup<'a>);

@@ -17,6 +17,7 @@ mod hello;
 mod id;
 mod in_process;
 mod job;
+mod liveness;
 mod machine;
 mod unix;
 
@@ -31,6 +32,7 @@ pub(crate) use hello::Hello;
 pub use id::Id;
 pub(crate) use in_process::InProcess;
 pub use job::Job;
+pub(crate) use liveness::Liveness;
 pub(crate) use unix::{Key, UnixBootstrap};
 
 use crate::{Error, Result};

@@ -7,7 +7,7 @@ use rankfold_kernels::{Global, catalog};
 
 use super::operands::Operands;
 use super::routed::Routing;
-use super::{Call, Collective, Launcher, Rank, Signature, broadcast};
+use super::{Call, Collective, Kind, Launcher, Rank, Signature, broadcast};
 use crate::Result;
 use crate::plan::{Pattern, Plan, Protocol, lamport};
 use crate::runtime::Region;
@@ -25,7 +25,7 @@ impl Collective for AllGather {
     }
 
     fn signature(&self, _: &Rank, call: &Call<'_>, plan: Plan) -> Signature {
-        Signature::new("all-gather", call, plan)
+        Signature::new(Kind::AllGather, call, plan)
     }
 
     unsafe fn launch(&self, on: &Launcher<'_>, call: &Call<'_>, _: Plan) -> Result<()> {
@@ -60,7 +60,7 @@ pub(super) unsafe fn within_node(
 }
 
 /// # Safety
-/// The regions and `root` meet the conditions of [`Args`].
+/// The regions and `root` meet the conditions of [`Args`], and are not empty.
 pub(super) unsafe fn through_lamport(
     on: &Launcher<'_>,
     input: Region<'_>,
@@ -70,7 +70,7 @@ pub(super) unsafe fn through_lamport(
     let (bytes, variant) =
         (input.bytes as u64, on.rank.kernels.get::<catalog::AllGather>().general());
     let [input, output] = [input, output].map(|region| Global::new(region.address));
-    let columns = bytes.div_ceil(COLUMN_BYTES).max(1);
+    let columns = bytes.div_ceil(COLUMN_BYTES);
     let chunks = on.rank.topology.chunks_of_columns(Pattern::OneShot, columns);
     let args = |comm| Args { comm, input, output, bytes, chunks, root };
     // SAFETY: the caller vouches for the regions, and the plan for the rest.
@@ -91,7 +91,7 @@ unsafe fn across_nodes(
     let steps: Vec<_> = (0..nodes.nodes()).filter(|_| bytes > 0).map(from).collect();
     // SAFETY: each step reads the input and writes a part of the output, as each gather does.
     unsafe {
-        steps.chunks(MAX_STEPS).try_for_each(|steps| on.on_rail(nodes, 0, steps))?;
+        steps.chunks(MAX_STEPS).try_for_each(|steps| on.on_rail(nodes, steps))?;
         (0..nodes.nodes()).try_for_each(|node| within_node(on, of_rail(node), of_node(node)))
     }
 }

@@ -4,11 +4,14 @@ use rankfold_kernels::codec::{Format, TILE_LEN, TILE_VEC8S};
 use rankfold_kernels::collective::routed::Route;
 use rankfold_kernels::collective::{all_reduce, coded_two_shot, pull, raw_two_shot};
 use rankfold_kernels::protocol::channel;
+use rankfold_kernels::protocol::signature::Field;
 use rankfold_kernels::{Pack, catalog};
 
 use super::operands::Operands;
 use super::routed::Routing;
-use super::{Call, Collective, Launcher, Rank, Signature, all_gather, broadcast, reduce_scatter};
+use super::{
+    Call, Collective, Kind, Launcher, Rank, Signature, all_gather, broadcast, reduce_scatter,
+};
 use crate::backend::network::{Step, StepKind};
 use crate::plan::channels::{self, BLOCK};
 use crate::plan::shared_gpu::{self, GPU_CHANNELS, GPU_RAW_CHANNELS};
@@ -31,8 +34,13 @@ impl Collective for AllReduce {
 
     fn signature(&self, rank: &Rank, call: &Call<'_>, plan: Plan) -> Signature {
         let is_auto = call.element.float().is_ok_and(|dtype| self.0.is_auto(dtype));
-        let details = [u32::from(is_auto && rank.inter_node().is_some()), 0, 0, 0];
-        Signature { op: Some(self.0.op), details, ..Signature::new("all-reduce", call, plan) }
+        let is_plan_shared = !is_auto || rank.inter_node().is_none();
+        let mut signature = Signature::new(Kind::AllReduce, call, plan);
+        if let Protocol::ZeroCopy { .. } = plan.protocol {
+            let is_whole = call.input.span().is_whole() && call.output.span().is_whole();
+            signature.details = signature.details.with(Field::ALIGNMENT, is_whole.into());
+        }
+        Signature { op: Some(self.0.op), is_plan_shared, ..signature }
     }
 
     unsafe fn launch(&self, on: &Launcher<'_>, call: &Call<'_>, plan: Plan) -> Result<()> {
@@ -109,7 +117,7 @@ impl AllReduce {
             let plan = self.request(on.rank, unscattered).plan(rules, &rules.all_reduce)?;
             within_node(on, unscattered, plan, false)?;
             if !steps.is_empty() {
-                on.on_rail(nodes, 0, &steps)?;
+                on.on_rail(nodes, &steps)?;
             }
             all_gather::within_node(on, own, output.part(0, even))?;
             broadcast::within_node(on, rest, rest, 0)
@@ -227,6 +235,9 @@ unsafe fn zero_copy(
     let block = channels::pull_block(schedule, topology.world, staged_packs);
     let shared_bytes = |block| pull::shared_bytes(block, staged_packs);
     let shape = channels::shape(variant.budget, schedule.channels, block, shared_bytes);
+    if pattern == Pattern::TwoShot {
+        member.expose_buffers();
+    }
     let two_shot = (pattern == Pattern::TwoShot).into();
     let args = |comm| pull::Args { comm, schedule, input, output, dtype, op, two_shot };
     // SAFETY: the caller vouches for the regions. The group keeps registered buffers for as long as

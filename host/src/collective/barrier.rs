@@ -1,13 +1,10 @@
-//! The barrier: an all-gather of no bytes.
+//! The barrier, which is a call with nothing but its signature.
 
-use rankfold_kernels::protocol::lamport::NOBODY;
-
-use super::{Call, Collective, Launcher, Rank, Signature, all_gather};
+use super::{Call, Collective, Kind, Launcher, Rank, Signature};
 use crate::Result;
 use crate::plan::{Pattern, Plan, Protocol};
-use crate::runtime::Region;
 
-/// It ignores the call's buffers.
+/// The call's buffers are empty.
 pub(crate) struct Barrier;
 
 impl Collective for Barrier {
@@ -16,15 +13,10 @@ impl Collective for Barrier {
     }
 
     fn signature(&self, _: &Rank, call: &Call<'_>, plan: Plan) -> Signature {
-        Signature::new("barrier", call, plan)
+        Signature::new(Kind::Barrier, call, plan)
     }
 
-    unsafe fn launch(&self, on: &Launcher<'_>, _: &Call<'_>, _: Plan) -> Result<()> {
-        let nothing = Region::empty(on.rank.queue());
-        // SAFETY: there are no bytes to touch.
-        unsafe {
-            all_gather::through_lamport(on, nothing, nothing, NOBODY)?;
-            on.rank.inter_node().map_or(Ok(()), |nodes| on.on_rail(nodes, 0, &[]))
-        }
+    unsafe fn launch(&self, _: &Launcher<'_>, _: &Call<'_>, _: Plan) -> Result<()> {
+        Ok(())
     }
 }

@@ -5,7 +5,7 @@ use rankfold_kernels::collective::routed::Route;
 
 use super::operands::Operands;
 use super::routed::Routing;
-use super::{Call, Collective, Launcher, Rank, Signature, all_gather};
+use super::{Call, Collective, Kind, Launcher, Rank, Signature, all_gather};
 use crate::backend::network::{Step, StepKind};
 use crate::plan::{Plan, Protocol};
 use crate::runtime::{DataType, Region};
@@ -25,7 +25,7 @@ impl Collective for Broadcast {
     }
 
     fn signature(&self, _: &Rank, call: &Call<'_>, plan: Plan) -> Signature {
-        Signature { root: Some(self.root), ..Signature::new("broadcast", call, plan) }
+        Signature { root: Some(self.root), ..Signature::new(Kind::Broadcast, call, plan) }
     }
 
     /// Across machines, the root's rail carries the data to each, which then broadcasts it.
@@ -39,7 +39,7 @@ impl Collective for Broadcast {
             let (root_node, local_root) =
                 (root / nodes.ranks_per_node, root % nodes.ranks_per_node);
             if output.bytes > 0 && local_root == nodes.local_rank() {
-                on.on_rail(nodes, 0, &[rail_step(input, output, root_node)])?;
+                on.on_rail(nodes, &[rail_step(input, output, root_node)])?;
             }
             within_node(on, output, output, local_root as u32)
         }

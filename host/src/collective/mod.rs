@@ -6,6 +6,7 @@ mod all_reduce;
 mod barrier;
 mod broadcast;
 mod kernels;
+mod launcher;
 pub(crate) mod norm;
 mod operands;
 mod rank;
@@ -20,9 +21,10 @@ pub(crate) use all_reduce::AllReduce;
 pub(crate) use barrier::Barrier;
 pub(crate) use broadcast::Broadcast;
 pub(crate) use kernels::Kernels;
-pub(crate) use rank::{Launcher, Rank};
+pub(crate) use launcher::Launcher;
+pub(crate) use rank::Rank;
 pub(crate) use reduce_scatter::ReduceScatter;
-pub(crate) use signature::Signature;
+use signature::{Kind, Signature};
 
 use crate::plan::Plan;
 use crate::runtime::{ElementType, Region};
@@ -35,6 +37,8 @@ pub(crate) struct Call<'a> {
     pub input: Region<'a>,
     pub output: Region<'a>,
     pub element: ElementType,
+    /// A digest of what the ranks must share beyond this call, such as the layout of gradients.
+    pub context: u32,
     /// The caller's work between the two halves of a split call.
     pub between: Option<&'a dyn Fn()>,
 }
@@ -47,7 +51,7 @@ pub(crate) trait Collective {
     /// What must be the same on every rank.
     fn signature(&self, rank: &Rank, call: &Call<'_>, plan: Plan) -> Signature;
 
-    /// Enqueues the call, or the first half of a split one.
+    /// Enqueues the call, or the first half of a split one. An empty call need launch nothing.
     ///
     /// # Safety
     /// `plan` is what [`plan`](Self::plan) gave for this rank and call. The first half of a split
@@ -60,6 +64,11 @@ pub(crate) trait Collective {
     /// The first half is the rank's latest collective.
     unsafe fn finish(&self, _: &Launcher<'_>, _: &Call<'_>, _: Plan) -> Result<()> {
         Ok(())
+    }
+
+    /// What it writes beside the call's output.
+    fn second_output(&self) -> Option<Region<'_>> {
+        None
     }
 
     /// The memory that it uses beside the call's input and output.
@@ -76,7 +85,7 @@ impl<'a> Call<'a> {
         output: Region<'a>,
         element: impl Into<ElementType>,
     ) -> Self {
-        Self { kind, input, output, element: element.into(), between: None }
+        Self { kind, input, output, element: element.into(), context: 0, between: None }
     }
 
     #[inline]

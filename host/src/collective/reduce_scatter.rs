@@ -6,7 +6,7 @@ use rankfold_kernels::{Global, Pack, catalog};
 
 use super::operands::Operands;
 use super::routed::Routing;
-use super::{Call, Collective, Launcher, Rank, Signature};
+use super::{Call, Collective, Kind, Launcher, Rank, Signature};
 use crate::backend::network::{Step, StepKind};
 use crate::plan::{Pattern, Plan, Protocol, lamport};
 use crate::runtime::DataType;
@@ -23,7 +23,7 @@ impl Collective for ReduceScatter {
     }
 
     fn signature(&self, _: &Rank, call: &Call<'_>, plan: Plan) -> Signature {
-        Signature { op: Some(self.0), ..Signature::new("reduce-scatter", call, plan) }
+        Signature { op: Some(self.0), ..Signature::new(Kind::ReduceScatter, call, plan) }
     }
 
     unsafe fn launch(&self, on: &Launcher<'_>, call: &Call<'_>, _: Plan) -> Result<()> {
@@ -86,7 +86,7 @@ unsafe fn across_nodes(on: &Launcher<'_>, nodes: &InterNode, operands: Operands<
                 let output = scratch.part(node * bytes, bytes);
                 within_node(on, Operands { input, output, ..operands }, part as u64)?;
             }
-            on.on_rail(nodes, 0, &[step])?;
+            on.on_rail(nodes, &[step])?;
         }
     }
     Ok(())

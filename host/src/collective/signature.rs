@@ -1,56 +1,92 @@
-//! What all ranks must share in a call, and the launch that compares it.
+//! What all ranks must share in a call.
 
 use std::fmt;
 
-use rankfold_kernels::collective::agree;
-use rankfold_kernels::protocol::phase::SHARED_BYTES;
-use rankfold_kernels::{Pack, catalog, warp};
+use rankfold_kernels::protocol::signature::{self, Field};
 
-use super::{Call, Launcher};
-use crate::plan::Plan;
+use super::Call;
+use crate::Op;
+use crate::plan::{Pattern, Plan, Protocol};
 use crate::runtime::ElementType;
-use crate::{Op, Result, Shape};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Kind {
+    AllReduce,
+    AllReduceRmsNorm,
+    SplitAllReduceRmsNorm,
+    AllGather,
+    ReduceScatter,
+    Broadcast,
+    Barrier,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Signature {
-    pub name: &'static str,
+    pub kind: Kind,
     pub element: ElementType,
     /// Of the smaller buffer.
     pub len: usize,
     pub plan: Plan,
     pub op: Option<Op>,
     pub root: Option<usize>,
-    /// Any further arguments.
-    pub details: [u32; 4],
+    /// Otherwise the plan follows from the rest on each machine, whose links may differ.
+    pub is_plan_shared: bool,
+    /// The fields that only some kinds have.
+    pub details: signature::Signature,
 }
 
 impl Signature {
-    pub(super) fn new(name: &'static str, call: &Call<'_>, plan: Plan) -> Self {
-        let Call { input, output, element, .. } = *call;
+    #[inline]
+    pub(super) fn new(kind: Kind, call: &Call<'_>, plan: Plan) -> Self {
+        let Call { input, output, element, context, .. } = *call;
         let len = element.len_of(input.bytes.min(output.bytes));
-        Self { name, element, len, plan, op: None, root: None, details: [0; 4] }
+        let details = signature::Signature::default().with(Field::CONTEXT, context);
+        Self { kind, element, len, plan, op: None, root: None, is_plan_shared: false, details }
     }
 
-    /// Enqueues a launch that gives up unless every rank has this signature.
-    #[cold]
-    pub fn enqueue_check(&self, on: &Launcher<'_>) -> Result<()> {
-        let (checksum, len) = (crc32fast::hash(format!("{self:?}").as_bytes()), self.len as u64);
-        // With 31 bits in each, no word is the sentinel.
-        let call =
-            Pack([checksum, len as u32, (len >> 31) as u32, 0].map(|word| word & u32::MAX >> 1));
-        let shape = Shape::new(1, warp::SIZE).shared_bytes(SHARED_BYTES);
-        let kernel = on.rank.kernels.get::<catalog::Agree>().general();
-        // SAFETY: it is one warp, which every budget holds, and there is no step but the report's.
-        unsafe {
-            on.launch(kernel, shape, |comm| agree::Args { comm, call })?;
-            on.rank.inter_node().map_or(Ok(()), |nodes| on.on_rail(nodes, checksum, &[]))
-        }
+    /// As the kernels compare it.
+    #[inline]
+    pub fn pack(&self) -> signature::Signature {
+        let (protocol, codec) = match self.plan.protocol {
+            Protocol::Lamport => (0, 0),
+            Protocol::Push => (1, 0),
+            Protocol::Pull => (2, 0),
+            Protocol::Coded(format) => {
+                (3, (format.width.tile_bytes() / 128) << 4 | format.dtype as u32)
+            }
+            Protocol::ZeroCopy { staged } => (4 + u32::from(staged), 0),
+        };
+        let pattern = match self.plan.pattern {
+            Pattern::OneShot => 0,
+            Pattern::TwoShot => 1,
+            Pattern::Ring => 2,
+            Pattern::Tree { group_size } => 2 + group_size,
+        };
+        let algorithm = if self.is_plan_shared { pattern << 4 | protocol << 1 | 1 } else { 0 };
+        self.details
+            .with(Field::KIND, self.kind as u32)
+            .with(Field::ELEMENT_TYPE, self.element.code())
+            .with(Field::LENGTH, self.len as u32)
+            .with(Field::LENGTH_HIGH, (self.len >> 31) as u32)
+            .with(Field::ROOT, self.root.unwrap_or(0) as u32)
+            .with(Field::OPERATOR, self.op.map_or(0, |op| op as u32))
+            .with(Field::CODEC, codec)
+            .with(Field::ALGORITHM, algorithm)
     }
 }
 
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { name, element, len, plan, op, root, .. } = self;
+        let Self { kind, element, len, plan, op, root, .. } = self;
+        let name = match kind {
+            Kind::AllReduce => "all-reduce",
+            Kind::AllReduceRmsNorm => "all-reduce with RMSNorm",
+            Kind::SplitAllReduceRmsNorm => "split all-reduce with RMSNorm",
+            Kind::AllGather => "all-gather",
+            Kind::ReduceScatter => "reduce-scatter",
+            Kind::Broadcast => "broadcast",
+            Kind::Barrier => return f.write_str("barrier"),
+        };
         write!(f, "{name} of {len} × {element}")?;
         op.map_or(Ok(()), |op| write!(f, " ({op})"))?;
         root.map_or(Ok(()), |root| write!(f, " from rank {root}"))?;

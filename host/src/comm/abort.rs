@@ -3,8 +3,6 @@
 use std::fmt;
 use std::sync::{Arc, Weak};
 
-use rankfold_kernels::protocol::wait::ABORTED;
-
 use crate::Communicator;
 use crate::runtime::Status;
 
@@ -25,7 +23,8 @@ impl AbortHandle {
     /// [`Error::Aborted`](crate::Error::Aborted) until it is [reset](Communicator::reset) or
     /// dropped.
     ///
-    /// It does not tell the peers, and does nothing once the communicator's work is over.
+    /// It never [traps](crate::CommunicatorBuilder::trap_on_failure). It does not tell the peers,
+    /// and does nothing once the communicator's work is over.
     ///
     /// ```
     /// use rankfold::{Communicator, Device, Error};
@@ -41,7 +40,7 @@ impl AbortHandle {
     /// ```
     pub fn abort(&self) {
         if let Some(status) = self.0.upgrade() {
-            status.fail(ABORTED);
+            status.abort();
         }
     }
 }

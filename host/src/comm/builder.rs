@@ -29,7 +29,7 @@ pub struct CommunicatorBuilder {
     pub(super) join_timeout: Duration,
     pub(super) workspace_bytes: usize,
     pub(super) dependent_launch: bool,
-    pub(super) checking: bool,
+    pub(super) trap_on_failure: bool,
     pub(super) link: Option<Link>,
     pub(super) tuning: Tuning,
     pub(super) nccl_library: Option<std::path::PathBuf>,
@@ -42,7 +42,7 @@ impl Default for CommunicatorBuilder {
             workspace_bytes: 32 << 20,
             dependent_launch: true,
             join_timeout: Duration::from_secs(300),
-            checking: false,
+            trap_on_failure: true,
             link: None,
             nccl_library: None,
             tuning: Tuning::default(),
@@ -64,12 +64,15 @@ impl CommunicatorBuilder {
         Self { join_timeout, ..self }
     }
 
-    /// Whether the ranks compare each call's kind, length, type and options before they make it. A
-    /// difference then gives [`Error::Mismatch`] on every rank, or
-    /// [`Error::OtherMachine`] if it lies between machines. It costs each call one more small
-    /// exchange, and is off unless set. Every rank needs the same.
-    pub fn checking(self, checking: bool) -> Self {
-        Self { checking, ..self }
+    /// Whether a call that fails on a stream of your own prints the cause and then traps. It does
+    /// unless set. Your own waits and copies then fail, which they otherwise would not, but the
+    /// CUDA context is lost. An [abort](crate::AbortHandle) never traps, and nor does a call on a
+    /// queue that rankfold made, unless a `GradientSync` ties that queue to a stream of yours.
+    ///
+    /// Turn it off only if you ask rankfold, by [`Queue::synchronize`](crate::Queue::synchronize)
+    /// or `Comm::check`, before you use any result.
+    pub fn trap_on_failure(self, trap_on_failure: bool) -> Self {
+        Self { trap_on_failure, ..self }
     }
 
     /// The NCCL that joins several machines. Unless set, the system's loader finds `libnccl.so.2`.
@@ -97,7 +100,8 @@ impl CommunicatorBuilder {
     /// Forces the link. Unless set, a group takes [`Link::Peer`] if all its GPUs have peer access
     /// and a trial exchange over it works, and [`Link::Host`] otherwise.
     ///
-    /// Pinned memory comes in powers of two, and stays with the process for later groups.
+    /// Pinned memory goes back to the system once the group is gone and no rank of the process has
+    /// a call pending. The drop or the wait that frees it waits for the GPUs' other kernels.
     pub fn link(self, link: Link) -> Self {
         Self { link: Some(link), ..self }
     }

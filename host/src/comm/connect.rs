@@ -9,8 +9,8 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::probe;
-use crate::bootstrap::{Bootstrap, StepError, agree, agree_with_fd};
+use super::{Open, probe};
+use crate::bootstrap::{Bootstrap, Liveness, StepError, agree, agree_with_fd};
 use crate::collective::{Kernels, Rank, norm};
 use crate::log::log;
 use crate::plan::{Placement, Topology, shared_gpu};
@@ -39,9 +39,18 @@ pub(super) enum Memory<'a> {
     Mapped(&'a Mapping),
 }
 
-/// Runs a set-up, and logs its failure.
-pub(super) fn logged<T>(setup: impl FnOnce() -> Result<T>) -> Result<T> {
-    setup().inspect_err(|error| log!(error, "a set-up failed: {error}"))
+/// Runs a whole set-up, and logs its failure. Its own exchanges never trap, since it reports them.
+pub(super) fn run_setup(
+    setup: impl FnOnce() -> Result<Vec<Communicator>>,
+) -> Result<Vec<Communicator>> {
+    let ranks = setup().inspect_err(|error| log!(error, "a set-up failed: {error}"))?;
+    ranks.iter().for_each(|comm| comm.trap_if_lent(comm.queue()));
+    Ok(ranks)
+}
+
+/// [`run_setup`] for one rank.
+pub(super) fn run_rank_setup(setup: impl FnOnce() -> Result<Communicator>) -> Result<Communicator> {
+    Ok(run_setup(|| Ok(vec![setup()?]))?.remove(0))
 }
 
 impl Setup<'_> {
@@ -59,6 +68,14 @@ impl Setup<'_> {
             (None, ranks) => (ranks?, "its trial exchange succeeded"),
             (Some(_), ranks) => (ranks?, "it was asked for"),
         };
+        if let Memory::Exported = self.memory {
+            let liveness = Liveness::exchange(&*self.bootstrap, self.builder.join_timeout)?;
+            let workspace = ranks[0].rank.member.workspace();
+            self.step(
+                "began to watch the peers",
+                workspace.watch_peers(self.first_rank, liveness),
+            )?;
+        }
         log!(
             info,
             rank,
@@ -91,9 +108,11 @@ impl Setup<'_> {
                 1,
             )?;
             // An earlier group's failure on the queue would otherwise pass for one of the link.
-            queue.synchronize().map(|()| placement)
+            queue.synchronize_for_setup().map(|()| placement)
         };
-        self.step("found the ranks' GPUs", self.ranks().map(place).collect())
+        // An earlier group's failure can last until all its queues are idle.
+        let drained = self.queues.iter().try_for_each(Queue::drain);
+        self.step("found the ranks' GPUs", drained.and_then(|()| self.ranks().map(place).collect()))
     }
 
     fn over(&self, link: Link, placements: &[Placement]) -> Result<Vec<Communicator>, StepError> {
@@ -133,9 +152,9 @@ impl Setup<'_> {
                 placement,
                 rules: builder.tuning.rules(link, max_ranks_per_gpu > 1, world).clone(),
                 dependent_launch,
-                checking: builder.checking,
             };
-            Communicator { rank, watches_foreign_captures: false.into() }
+            let open = Arc::new(Open(Arc::clone(&workspace.status)));
+            Communicator { rank, open, trap_on_failure: builder.trap_on_failure }
         };
         let mut ranks: Vec<_> =
             kernels.into_iter().zip(placements).enumerate().map(communicator).collect();
@@ -183,10 +202,8 @@ impl Setup<'_> {
                         .map(|file| queue.stream().import(link, file.as_fd(), layout.bytes()));
                     let all = all.collect::<Result<Vec<_>>>()?;
                     let addresses = Addresses::of(all.iter().map(|each| each.address()));
-                    (
-                        vec![workspace(self.first_rank, queue, Place::Imported(link, all))?],
-                        addresses,
-                    )
+                    let own = workspace(self.first_rank, queue, Place::Imported(link, all))?;
+                    (vec![own], addresses)
                 }
                 Memory::Mapped(mapping) => {
                     let own = Place::Mapped(mapping.workspaces[self.first_rank]);

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use super::connect::{Memory, Setup, logged};
+use super::connect::{Memory, Setup, run_rank_setup, run_setup};
 use super::probe;
 use crate::backend::network;
 use crate::bootstrap::{
@@ -34,7 +34,7 @@ impl CommunicatorBuilder {
 
     /// As [`for_devices`](Self::for_devices), with one rank on each of `queues`.
     pub fn for_queues(&self, queues: &[Queue]) -> Result<Vec<Communicator>> {
-        logged(|| {
+        run_setup(|| {
             self.check(self.workspace_bytes, queues.len())?;
             check_queues(queues)?;
             let (world, memory) = (queues.len(), Memory::Allocated);
@@ -63,7 +63,7 @@ impl CommunicatorBuilder {
         mapping: &Mapping,
         mut barrier: impl FnMut() -> Result<(), E> + Send + 'static,
     ) -> Result<Communicator> {
-        logged(|| {
+        run_rank_setup(|| {
             let world = mapping.workspaces.len();
             self.check(mapping.bytes, world)?;
             if let Some(link @ Link::Host) = self.link {
@@ -115,14 +115,14 @@ impl CommunicatorBuilder {
         world_size: usize,
         id: &Id,
     ) -> Result<Communicator> {
-        logged(|| self.join_machine(queue, Key::Id(id), rank, world_size, 0..world_size))
+        run_rank_setup(|| self.join_machine(queue, Key::Id(id), rank, world_size, 0..world_size))
     }
 
     /// [`join`](Self::join) for processes that `torchrun`, `mpirun` or `srun` started on one
     /// machine. Only processes of the same user can join.
     pub fn join_job(&self, queue: &Queue, job: &Job) -> Result<Communicator> {
         let (rank, world) = (job.rank(), job.world_size());
-        logged(|| self.join_machine(queue, Key::Job(job), rank, world, 0..world))
+        run_rank_setup(|| self.join_machine(queue, Key::Job(job), rank, world, 0..world))
     }
 
     /// Makes `rank` of a group of `world_size`, whose ranks reach each other through a channel of
@@ -148,7 +148,7 @@ impl CommunicatorBuilder {
         world_size: usize,
         mut all_gather: impl FnMut(&[u8]) -> Result<Vec<u8>, E>,
     ) -> Result<Communicator> {
-        logged(|| {
+        run_rank_setup(|| {
             let world = world_size;
             if !(1..=MAX_WORLD_SIZE).contains(&world) {
                 return Err(Error::invalid(
@@ -211,7 +211,6 @@ impl CommunicatorBuilder {
             ("back end", if queue.device().is_emulated() { "emulator" } else { "CUDA" }.into()),
             ("workspace_bytes", self.workspace_bytes.to_string()),
             ("link", self.link.map_or("unset".into(), |link| link.to_string())),
-            ("checking", self.checking.to_string()),
             ("tuning", format!("table {:08x}", self.tuning.checksum())),
         ];
         Ok(Hello::new(rank, world, here, settings.map(|(name, value)| (name.into(), value)).into()))

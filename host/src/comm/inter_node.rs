@@ -2,7 +2,6 @@
 
 use crate::backend::network::{self, UniqueId};
 use crate::bootstrap::{Bootstrap, agree};
-use crate::collective::Launcher;
 use crate::log::log;
 use crate::transport::InterNode;
 use crate::{Communicator, CommunicatorBuilder, Error, Queue, Result};
@@ -32,7 +31,8 @@ pub(super) fn connect(
         let nodes = member.inter_node.get_or_init(|| nodes);
         // NCCL loads its kernels and makes its first connections in the first step.
         // SAFETY: there is no step but the report's.
-        unsafe { Launcher { rank: &comm.rank, queue: queue.lock() }.on_rail(nodes, 0, &[])? };
+        unsafe { nodes.enqueue(&queue.lock()?, comm.rank.device_comm, &[])? };
+        comm.extend_latest_call()?;
         queue.synchronize()?;
         nodes.set_timeout(builder.timeout);
         log!(info, rank, rail, machines = nodes.nodes(), "connected to the other machines by NCCL");

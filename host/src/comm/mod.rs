@@ -9,7 +9,6 @@ mod probe;
 mod submit;
 
 use std::fmt;
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -31,25 +30,37 @@ use crate::{Buffer, Device, Error, Link, Queue, Result};
 /// allocating or waiting for a peer. So one thread can drive all ranks, as long as it keeps none
 /// more than a few hundred calls ahead, which would fill the driver's launch queue.
 ///
-/// Ranks whose calls differ get a timeout or wrong results, but never write out of bounds. With
-/// [checking](CommunicatorBuilder::checking) they get an error.
+/// Ranks whose calls differ all get [`Error::Mismatch`]. An empty call counts like any other.
 ///
 /// Two groups with one rank on each GPU can have calls in flight at once. More groups, or groups
 /// whose ranks share a GPU, can keep each other from becoming resident with large messages.
 ///
 /// A rank that waits longer than the [timeout](CommunicatorBuilder::timeout) for another gives up.
-/// Its queue's next wait, and each of its later calls, then gives [`Error::Timeout`] until the
-/// group is [reset](Self::reset).
+/// A call that fails in either way fills its outputs with all-ones bytes, which is NaN in every
+/// float type, and so does each call behind it. The queue's waits and the rank's later calls then
+/// give the error until the group is [reset](Self::reset). On a stream of your own, the call also
+/// [traps](CommunicatorBuilder::trap_on_failure).
 ///
-/// Dropping can wait only in a group that was [joined](CommunicatorBuilder::join). The group's
+/// Dropping can wait only in a group that was [joined](CommunicatorBuilder::join) or is over
+/// [host memory](CommunicatorBuilder::link). The group's
 /// memory is freed once every rank is dropped and each rank's queue has been seen idle, at that
 /// drop or at a later wait or allocation on its device.
 ///
 /// A group on [several machines](CommunicatorBuilder::join_through) has stricter rules.
 pub struct Communicator {
     pub(crate) rank: Rank,
-    /// Whether the caller's own graphs can outlive it, and none has captured a call yet.
-    watches_foreign_captures: AtomicBool,
+    open: Arc<Open>,
+    trap_on_failure: bool,
+}
+
+/// Lives while the rank can make calls through rankfold: by its communicator, or by a
+/// [`Graph`](crate::Graph).
+struct Open(Arc<Status>);
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.0.close();
+    }
 }
 
 /// Tells one communicator from all others, without keeping it alive.
@@ -107,7 +118,8 @@ impl Communicator {
     /// ordinary one.
     ///
     /// The memory of a dropped buffer is freed when this is next called with an idle queue, or with
-    /// the group. After a timeout, late peers may write to the buffer until the group is reset.
+    /// the group. After a failure a late peer may still write to it. So the queue's waits and
+    /// copies keep failing until the group is reset, or all its ranks are dropped and idle.
     ///
     /// ```
     /// use rankfold::{Algorithm, Communicator, Device, Op};
@@ -126,9 +138,9 @@ impl Communicator {
         self.rank.member.workspace().registered_zeros(len)
     }
 
-    /// Makes the group usable again after a timeout. Every rank calls this, each on its own thread.
+    /// Makes the group usable again after a failure. Every rank calls this, each on its own thread.
     ///
-    /// It also clears a timeout that was never reported, so trust no result that no successful wait
+    /// It also clears a failure that was never reported, so trust no result that no successful wait
     /// has covered.
     ///
     /// It waits for this rank's queue and then for the other ranks. Those may need a timeout to
@@ -193,9 +205,16 @@ impl Communicator {
         )
     }
 
-    /// Makes the waits of another queue report this rank's timeouts too.
-    pub(crate) fn report_to(&self, queue: &Queue) {
-        queue.state().watch(Arc::clone(self.status()));
+    /// Makes the waits of another queue report this rank's failures too.
+    pub(crate) fn report_to(&self, queue: &Queue) -> Result<()> {
+        self.rank.member.workspace().report_to(queue).inspect(|()| self.trap_if_lent(queue))
+    }
+
+    /// Only a trap reaches a caller who waits for the queue's stream without rankfold.
+    fn trap_if_lent(&self, queue: &Queue) {
+        if self.trap_on_failure && queue.stream().is_lent() {
+            self.status().trap_on_failure();
+        }
     }
 }
 

@@ -2,7 +2,8 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+
+use rankfold_kernels::protocol::device_comm::CallInfo;
 
 use crate::backend::KeepAlive;
 use crate::collective::{Call, Launcher};
@@ -21,62 +22,60 @@ impl Communicator {
             log!(error, rank = rank.number(), "refused a call: {error}");
         })?;
         self.status().check()?;
-        log!(debug, rank = rank.number(), "{}", kind.signature(rank, call, plan));
+        let signature = kind.signature(rank, call, plan);
+        log!(debug, rank = rank.number(), "{signature}");
 
+        let signature = signature.pack();
+        let info = CallInfo {
+            signature,
+            digest: signature.digest(),
+            outputs: [call.output, kind.second_output().unwrap_or(Region::empty(self.queue()))]
+                .map(Region::span),
+            compares: 1,
+            ..rank.device_comm.call
+        };
         // A replay may hold collectives, and a capture could take one half without the other.
         let _no_graphs = call.between.map(|_| self.queue().block_graphs());
-        self.enqueue(call, |on| {
-            if rank.checking {
-                kind.signature(rank, call, plan).enqueue_check(on)?;
-            }
-            // SAFETY: the plan is this call's, and any second half follows below.
-            unsafe { kind.launch(on, call, plan) }
-        })?;
+        // SAFETY: the plan is this call's, and any second half follows below.
+        self.enqueue(call, info, |on| unsafe { kind.launch(on, call, plan) })?;
         let Some(between) = call.between else { return Ok(()) };
-        let outcome = catch_unwind(AssertUnwindSafe(between));
+        let (outcome, info) =
+            (catch_unwind(AssertUnwindSafe(between)), CallInfo { compares: 0, ..info });
         // SAFETY: the first half is the rank's latest collective.
-        let finished = self.enqueue(call, |on| unsafe { kind.finish(on, call, plan) });
+        let finished = self.enqueue(call, info, |on| unsafe { kind.finish(on, call, plan) });
         outcome.unwrap_or_else(|panic| resume_unwind(panic));
         finished
     }
 
-    /// For a layer whose users can launch their graphs after this is dropped, in safe code. Once
-    /// such a graph has captured a call, the group is never freed.
-    #[cfg(feature = "cudarc")]
-    pub(crate) fn outlive_foreign_graphs(&self) {
-        self.watches_foreign_captures.store(true, Relaxed);
+    /// Counts the queue's work so far among this rank's calls, because it uses the group's memory.
+    pub(super) fn extend_latest_call(&self) -> Result<()> {
+        let order = self.rank.member.workspace().activity.order.as_ref();
+        order.map_or(Ok(()), |order| order.end(&|| self.group()))
     }
 
-    /// Runs `launches` with the queue locked. A graph that captures them keeps what they use.
+    /// Runs `launches` with the queue locked, behind the rank's earlier calls on any stream. A
+    /// graph that captures them keeps what they use.
     #[inline]
     fn enqueue(
         &self,
         call: &Call<'_>,
+        info: CallInfo,
         launches: impl FnOnce(&Launcher<'_>) -> Result<()>,
     ) -> Result<()> {
-        let mut on = Launcher { rank: &self.rank, queue: self.queue().lock() };
-        on.queue.keep_alive_in_graph(|| {
+        let mut queue = self.queue().lock()?;
+        queue.keep_alive_in_graph(|| {
             let regions = [call.input, call.output].into_iter().chain(call.kind.other_regions());
-            regions.filter_map(Region::keep_alive).chain([self.keep_alive()])
+            regions.filter_map(Region::keep_alive).chain([self.group(), self.open.clone()])
         });
-        self.keep_for_foreign_graph();
-        let outcome = launches(&on);
-        // Another thread may have begun a capture meanwhile, if it can name this stream.
-        if !on.queue.stream().is_per_thread() {
-            self.keep_for_foreign_graph();
+        if let Some(order) = &self.rank.member.workspace().activity.order {
+            order.begin(&|| self.group())?;
         }
-        outcome
+        let on = Launcher::new(&self.rank, queue, info);
+        // SAFETY: planning has checked the outputs, which are freed in queue order.
+        unsafe { on.enqueue(|| launches(&on)) }.and(self.extend_latest_call())
     }
 
-    #[inline]
-    fn keep_for_foreign_graph(&self) {
-        if self.watches_foreign_captures.load(Relaxed) && self.queue().stream().is_capturing() {
-            std::mem::forget(self.keep_alive());
-            self.watches_foreign_captures.store(false, Relaxed);
-        }
-    }
-
-    fn keep_alive(&self) -> KeepAlive {
+    fn group(&self) -> KeepAlive {
         Arc::clone(&self.rank.member) as KeepAlive
     }
 }

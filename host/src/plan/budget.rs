@@ -32,18 +32,34 @@ impl Budget {
         (self.gpu.multiprocessors / self.ranks_per_gpu).max(1)
     }
 
-    /// The most blocks of this shape in one launch. May be 0.
+    /// The most data blocks of this shape in a launch without clusters. May be 0.
     pub fn max_grid(self, block: u32, shared_bytes: u32) -> u32 {
+        self.max_clusters(block, shared_bytes, 1)
+    }
+
+    /// The most clusters of data blocks in one launch, which has one more for its signature.
+    ///
+    /// Where the budget is a single warp, as it can be on the emulator, the launch takes two: all
+    /// of the rank's part of the GPU.
+    pub fn max_clusters(self, block: u32, shared_bytes: u32, cluster: u32) -> u32 {
+        match self.blocks(block, shared_bytes) {
+            1 if (block, cluster) == (warp::SIZE, 1) => 1,
+            blocks => (blocks / cluster).saturating_sub(1),
+        }
+    }
+
+    fn blocks(self, block: u32, shared_bytes: u32) -> u32 {
         let slots = self.slots(block, shared_bytes);
         let quarters = (2 * slots).min(shared_gpu::max_quarter_slots(self.ranks_per_gpu, slots));
         quarters * self.gpu.multiprocessors / (4 * self.ranks_per_gpu)
     }
 
-    /// Whether the next launch, of any shape, may become resident beside this one.
+    /// Whether the next launch, of any shape, may become resident beside one of `grid` blocks and a
+    /// signature block.
     pub fn admits_next(self, grid: u32, block: u32, shared_bytes: u32) -> bool {
         let (slots, ranks) = (self.slots(block, shared_bytes), self.ranks_per_gpu);
         let all = self.gpu.multiprocessors;
-        let (load, whole) = (grid * ranks, slots * all);
+        let (load, whole) = ((grid + 1) * ranks, slots * all);
         if ranks == 1 {
             4 * load <= whole
         } else {
@@ -84,13 +100,13 @@ pub(crate) mod tests {
     #[test]
     fn a_rank_takes_half_of_its_part() {
         let budget = |ranks_per_gpu| Budget { gpu: H100, warps: 48, ranks_per_gpu };
-        assert_eq!(budget(1).max_grid(128, 16), 6 * 132);
-        assert_eq!(budget(4).max_grid(128, 16), 6 * 33);
+        assert_eq!(budget(1).max_grid(128, 16), 6 * 132 - 1);
+        assert_eq!(budget(4).max_grid(128, 16), 6 * 33 - 1);
         // Shared memory allows four blocks, and registers one.
-        assert_eq!(budget(1).max_grid(128, 48 << 10), 2 * 132);
-        assert_eq!((budget(1).max_grid(1024, 16), budget(2).max_grid(1024, 16)), (66, 0));
-        assert!(budget(4).admits_next(132, 128, 16) && !budget(4).admits_next(133, 128, 16));
-        assert!(budget(1).admits_next(396, 128, 16) && !budget(1).admits_next(397, 128, 16));
+        assert_eq!(budget(1).max_clusters(128, 48 << 10, 8), 2 * 132 / 8 - 1);
+        assert_eq!((budget(1).max_grid(1024, 16), budget(2).max_grid(1024, 16)), (65, 0));
+        assert!(budget(4).admits_next(131, 128, 16) && !budget(4).admits_next(132, 128, 16));
+        assert!(budget(1).admits_next(395, 128, 16) && !budget(1).admits_next(396, 128, 16));
     }
 
     proptest! {
@@ -107,7 +123,7 @@ pub(crate) mod tests {
             if grids.iter().all(|&grid| grid > 0) && budget.admits_next(grids[0], first.0, first.1) {
                 let [a, b] = [first, next].map(|(block, bytes)| 1.0 / f64::from(budget.slots(block, bytes)));
                 let all = f64::from(budget.gpu.multiprocessors);
-                let (load_a, load_b) = (a * f64::from(grids[0]) / all, b * f64::from(grids[1]) / all);
+                let (load_a, load_b) = (a * f64::from(grids[0] + 1) / all, b * f64::from(grids[1] + 1) / all);
                 let ranks = f64::from(budget.ranks_per_gpu);
                 if budget.ranks_per_gpu == 1 {
                     prop_assert!(load_a + load_b <= 0.75 + 1e-9);

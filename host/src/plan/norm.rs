@@ -131,7 +131,7 @@ impl Work {
         let block_packs = block * loads * self.width;
         let covered_packs = cluster * block_packs;
         let shared_bytes = shared_bytes(covered_packs, if staged { block_packs } else { 0 });
-        let clusters = (budget.max_grid(block, shared_bytes) / cluster).min(self.rows);
+        let clusters = budget.max_clusters(block, shared_bytes, cluster).min(self.rows);
         let is_small = budget.slots(block, shared_bytes) >= self.least_slots;
         (shared_bytes <= Shape::MAX_SHARED_BYTES && clusters > 0 && is_small).then_some(Geometry {
             grid: clusters * cluster,

@@ -117,6 +117,8 @@ pub(crate) struct Allocation {
     bytes: usize,
     /// The number of the rank's registry that it is in, if any.
     pub registry: Option<u64>,
+    /// Set by an owner who knows that all work on it has ended.
+    pub is_unused: bool,
 }
 
 impl Allocation {
@@ -133,7 +135,7 @@ impl Allocation {
             0 => 0,
             _ => queue.stream().allocate(size, sharing)?.ok_or_else(no_room)?,
         };
-        Ok(Self { queue: queue.clone(), address, bytes: size, registry: None })
+        Ok(Self { queue: queue.clone(), address, bytes: size, registry: None, is_unused: false })
     }
 
     /// Sets every byte, before any later work on the queue. No pending work may use the memory.
@@ -154,7 +156,12 @@ impl Drop for Allocation {
             let _no_new_capture = self.queue.state();
             // SAFETY: every use was enqueued on this queue. A graph or a group that could make
             // further use of it keeps it alive.
-            unsafe { self.queue.stream().free(self.address) };
+            unsafe {
+                match self.is_unused {
+                    true => self.queue.stream().free_unused(self.address),
+                    false => self.queue.stream().free(self.address),
+                }
+            }
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The table of element types. Every layer takes its sizes, tags and trait impls from here.
 
-use std::any::TypeId;
+use std::any::{TypeId, type_name};
 use std::fmt;
 
 use bytemuck::Pod;
@@ -102,13 +102,30 @@ impl sealed::Tagged for char {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum ElementType {
     Listed(DataType),
-    Other { bytes: usize },
+    Other { bytes: usize, name: &'static str },
 }
 
 impl ElementType {
     #[inline]
     pub fn of<T: Pod>() -> Self {
-        DataType::of::<T>().map_or(Self::Other { bytes: size_of::<T>() }, Self::Listed)
+        let other = Self::Other { bytes: size_of::<T>(), name: type_name::<T>() };
+        DataType::of::<T>().map_or(other, Self::Listed)
+    }
+
+    /// The same in every process. Its low bits tell it from other types.
+    #[inline]
+    pub fn code(self) -> u32 {
+        match self {
+            Self::Listed(listed) => (listed as u32) << 1,
+            Self::Other { bytes, name } => {
+                // Two programs may have the same type in modules of different names.
+                let mut hasher = crc32fast::Hasher::new();
+                for path in name.split_inclusive(['<', '[', '(', ' ']) {
+                    hasher.update(path.rsplit(':').next().unwrap_or(path).as_bytes());
+                }
+                (hasher.finalize() ^ bytes as u32) << 1 | 1
+            }
+        }
     }
 
     /// The number of elements in `bytes`.
@@ -127,7 +144,7 @@ impl ElementType {
     fn bytes(self) -> usize {
         match self {
             Self::Listed(listed) => listed.bytes(),
-            Self::Other { bytes } => bytes,
+            Self::Other { bytes, .. } => bytes,
         }
     }
 }
@@ -148,7 +165,7 @@ impl fmt::Display for ElementType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Listed(listed) => listed.fmt(f),
-            Self::Other { bytes } => write!(f, "a type of {bytes} bytes"),
+            Self::Other { name, .. } => f.write_str(name),
         }
     }
 }

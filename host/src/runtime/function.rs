@@ -102,7 +102,7 @@ impl Queue {
         A: Copy + Send + Sync + 'static,
         U: IntoIterator<Item = KeepAlive>,
     {
-        let mut queue = self.lock();
+        let mut queue = self.lock()?;
         queue.keep_alive_in_graph(uses);
         // SAFETY: the caller has the same duties.
         unsafe { queue.launch(function, shape, args) }

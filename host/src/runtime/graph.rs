@@ -3,8 +3,8 @@
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-use crate::backend::KeepAlive;
-use crate::backend::Recording;
+use super::queue::Captured;
+use crate::backend::{KeepAlive, Recording};
 use crate::{Queue, Result};
 
 /// Calls that were captured on a queue: a CUDA graph.
@@ -20,9 +20,10 @@ pub struct Graph {
 }
 
 impl Queue {
-    /// Records, without running it, all that is enqueued on this queue while `enqueue` runs.
+    /// Records, without running it, all that `enqueue` enqueues on this queue.
     ///
-    /// Meanwhile the methods that allocate, copy or wait give [`Error::Capturing`].
+    /// Meanwhile the methods that allocate, copy or wait give [`Error::Capturing`], and so does all
+    /// work that another thread brings.
     ///
     /// ```
     /// # use rankfold::{Communicator, Device, Op};
@@ -43,7 +44,7 @@ impl Queue {
             self.refuse_during_capture("begin a capture")?;
             state.refuse_if_blocked("begin a capture")?;
             self.stream().begin_capture()?;
-            (state.captured, state.leads_capture) = (Some(Vec::new()), true);
+            (state.captured, state.leads_capture) = (Some(Captured::by_this_thread()), true);
             state.captures += 1;
         }
         // The capture must end even on a panic, or the queue would stay unusable.
@@ -61,7 +62,7 @@ impl Queue {
             let is_whole =
                 states.iter().try_for_each(|each| each.refuse_if_blocked("end a capture"));
             let uses = states.iter_mut().filter_map(|state| state.captured.take());
-            (joined.and(is_whole).and(recording), uses.flatten().collect())
+            (joined.and(is_whole).and(recording), uses.flat_map(|captured| captured.uses).collect())
         };
         drop(operation);
         outcome.unwrap_or_else(|panic| resume_unwind(panic))?;
@@ -78,6 +79,7 @@ impl Queue {
         if states[0].forked.contains(helper) {
             return Ok(());
         }
+        states[0].refuse_other_threads()?;
         helper.refuse_during_capture("take work from another queue")?;
         if !states[0].leads_capture {
             // The replays of any other capture's graph would not be ordered with the helper's work.
@@ -86,7 +88,7 @@ impl Queue {
         states[1].refuse_if_blocked("begin a capture")?;
         helper.stream().follow(self.stream())?;
         states[0].forked.push(helper.clone());
-        states[1].captured = Some(Vec::new());
+        states[1].captured = Some(Captured::by_this_thread());
         Ok(())
     }
 
@@ -115,7 +117,7 @@ impl Graph {
         for (queue, state) in queues().zip(&mut states) {
             queue.refuse_during_capture("replay a graph")?;
             state.refuse_if_blocked("replay a graph")?;
-            state.check_statuses()?;
+            state.watched.check(false)?;
         }
         let stream = self.queue.stream();
         self.forked.iter().try_for_each(|other| stream.follow(other.stream()))?;

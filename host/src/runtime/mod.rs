@@ -1,5 +1,6 @@
 //! One GPU, without any peer: devices, queues, memory, launches and graphs.
 
+mod activity;
 mod buffer;
 mod data_type;
 mod device;
@@ -10,8 +11,11 @@ mod in_out;
 mod queue;
 mod retired;
 mod status;
+mod trap;
 mod view;
+mod watched;
 
+pub(crate) use activity::{Activity, free_spare_host_memory};
 pub(crate) use buffer::Allocation;
 pub use buffer::Buffer;
 pub(crate) use data_type::ElementType;
@@ -23,8 +27,8 @@ pub use emulator::{Emulator, EmulatorBuilder};
 pub use function::Function;
 pub use graph::Graph;
 pub use in_out::InOut;
-pub(crate) use queue::LockedQueue;
 pub use queue::Queue;
+pub(crate) use queue::{LockedQueue, WeakQueue};
 pub(crate) use status::{IndexStatus, Status};
 pub(crate) use view::{Region, expect_len};
 pub use view::{View, ViewMut};

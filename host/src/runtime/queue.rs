@@ -1,8 +1,10 @@
 //! An ordered stream of work on one device.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::thread::{self, ThreadId};
 
+use super::watched::Watched;
 use super::{IndexStatus, Status};
 use crate::backend::{KeepAlive, Stream};
 use crate::{Device, Error, Result, lock};
@@ -10,6 +12,14 @@ use crate::{Device, Error, Result, lock};
 /// Work that one device does in order: a CUDA stream. Clones are the same queue.
 #[derive(Clone)]
 pub struct Queue(Arc<Inner>);
+
+pub(crate) struct WeakQueue(Weak<Inner>);
+
+impl WeakQueue {
+    pub fn upgrade(&self) -> Option<Queue> {
+        self.0.upgrade().map(Queue)
+    }
+}
 
 struct Inner {
     device: Device,
@@ -29,8 +39,8 @@ pub(crate) struct LockedQueue<'a> {
 /// unrecorded.
 #[derive(Default)]
 pub(crate) struct QueueState {
-    /// During our own capture: all that the captured launches use.
-    pub captured: Option<Vec<KeepAlive>>,
+    /// Present during our own capture.
+    pub(super) captured: Option<Captured>,
     /// Whether that capture began here, and if so the other queues that take part in it.
     pub leads_capture: bool,
     pub forked: Vec<Queue>,
@@ -39,8 +49,14 @@ pub(crate) struct QueueState {
     /// The resets under way, and the split all-reduces whose second half is yet to be enqueued.
     graph_blockers: usize,
     pub index_status: Option<IndexStatus>,
-    /// Of each communicator that runs here, or that work here follows.
-    statuses: Vec<Arc<Status>>,
+    pub watched: Watched,
+    has_optimizer: bool,
+}
+
+pub(super) struct Captured {
+    thread: ThreadId,
+    /// All that the captured launches use.
+    pub uses: Vec<KeepAlive>,
 }
 
 impl Queue {
@@ -56,12 +72,39 @@ impl Queue {
 
     /// Waits for all work enqueued so far.
     ///
-    /// Gives [`Error::Timeout`] if a collective on this queue gave up, and keeps giving it until
-    /// that communicator is reset or dropped. So does every other method that waits. The first to
+    /// If a collective on this queue has failed, it gives that error until the communicator is
+    /// reset. So does every other method that waits. Once the communicator is dropped, a failure
+    /// lasts until a wait has given it. The first to
     /// wait for an expansion of bad indices gives [`Error::BadIndices`].
     pub fn synchronize(&self) -> Result<()> {
         self.drain()?;
         self.state().check_results()
+    }
+
+    /// As [`synchronize`](Self::synchronize), for a new group. The failure of a dropped one is no
+    /// error here if the caller knows of it.
+    pub(crate) fn synchronize_for_setup(&self) -> Result<()> {
+        self.drain()?;
+        let mut state = self.state();
+        state.watched.remove_spent(Status::is_known);
+        state.check_results()
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakQueue {
+        WeakQueue(Arc::downgrade(&self.0))
+    }
+
+    /// Makes this queue's waits report a rank's failures, and its optimizers skip their steps.
+    pub(crate) fn watch(&self, status: &Arc<Status>) -> Result<()> {
+        self.state().watched.add(self.stream(), status)
+    }
+
+    /// The list of status words that an optimizer's kernel walks. Only the first call allocates.
+    pub(crate) fn watched_statuses(&self) -> Result<u64> {
+        let QueueState { watched, has_optimizer, .. } = &mut *self.state();
+        *has_optimizer = true;
+        watched.remove_spent(|_| false);
+        watched.head(self.stream())
     }
 
     pub(crate) fn over(device: &Device, stream: Box<dyn Stream>) -> Self {
@@ -82,9 +125,15 @@ impl Queue {
         lock(&self.0.state)
     }
 
+    pub(super) fn try_state(&self) -> Option<MutexGuard<'_, QueueState>> {
+        self.0.state.try_lock().ok()
+    }
+
     #[inline]
-    pub(crate) fn lock(&self) -> LockedQueue<'_> {
-        LockedQueue { queue: self, state: self.state() }
+    pub(crate) fn lock(&self) -> Result<LockedQueue<'_>> {
+        let state = self.state();
+        state.refuse_other_threads()?;
+        Ok(LockedQueue { queue: self, state })
     }
 
     /// Where the norm keeps its kernels as this queue launches them.
@@ -141,8 +190,14 @@ impl Queue {
     /// Waits for all work enqueued so far, whether or not a collective gave up.
     pub(crate) fn drain(&self) -> Result<()> {
         self.refuse_during_capture("wait")?;
-        self.stream().synchronize()?;
-        self.device().retired().sweep();
+        // After a trap, a status says more than the driver does.
+        self.stream().synchronize().map_err(|error| match error {
+            Error::Driver { .. } => self.state().watched.check(false).err().unwrap_or(error),
+            _ => error,
+        })?;
+        // A failure lasts until those have let go of its group.
+        let late_writers = self.state().watched.late_writers();
+        late_writers.iter().chain([self.device()]).for_each(|device| device.retired().sweep());
         Ok(())
     }
 
@@ -178,8 +233,8 @@ impl Queue {
 
     /// Whether all work has ended. Never waits, and is false when unsure.
     pub(crate) fn is_idle(&self) -> bool {
-        let no_new_capture = self.0.state.try_lock();
-        no_new_capture.is_ok() && !self.stream().is_capturing() && self.stream().is_idle()
+        let no_new_capture = self.try_state();
+        no_new_capture.is_some() && !self.stream().is_capturing() && self.stream().is_idle()
     }
 
     /// Checks that `argument`, which belongs to `other`, can be used here.
@@ -206,49 +261,47 @@ impl LockedQueue<'_> {
         uses: impl FnOnce() -> U,
     ) {
         if let Some(captured) = &mut self.state.captured {
-            captured.extend(uses());
+            captured.uses.extend(uses());
         }
     }
 }
 
+impl Captured {
+    pub fn by_this_thread() -> Self {
+        Self { thread: thread::current().id(), uses: Vec::new() }
+    }
+}
+
 impl QueueState {
-    pub fn watch(&mut self, status: Arc<Status>) {
-        if !self.watches(&status) {
-            self.statuses.push(status);
+    /// Another thread's work would become part of the graph, and its caller would take it for done.
+    #[inline]
+    pub(super) fn refuse_other_threads(&self) -> Result<()> {
+        match &self.captured {
+            Some(captured) if captured.thread != thread::current().id() => {
+                Err(Error::Capturing { action: "enqueue work from another thread" })
+            }
+            _ => Ok(()),
         }
-    }
-
-    pub fn watches(&self, status: &Arc<Status>) -> bool {
-        self.statuses.iter().any(|watched| Arc::ptr_eq(watched, status))
-    }
-
-    /// Whether work here can be held up by a collective.
-    pub fn has_collectives(&self) -> bool {
-        !self.statuses.is_empty()
     }
 
     pub fn refuse_if_blocked(&self, action: &'static str) -> Result<()> {
         if self.graph_blockers > 0 { Err(Error::ExchangeOpen { action }) } else { Ok(()) }
     }
 
-    pub fn check_statuses(&mut self) -> Result<()> {
-        self.statuses.retain(|status| !status.is_spent());
-        self.statuses.iter().try_for_each(|status| status.check())
-    }
-
     /// All that a wait reports.
     fn check_results(&mut self) -> Result<()> {
-        self.check_statuses()?;
+        self.watched.check(true)?;
         self.index_status.as_ref().map_or(Ok(()), IndexStatus::take)
     }
 }
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        let word = lock(&self.state).index_status.take();
-        if word.is_some() && (self.stream.is_capturing() || !self.stream.is_idle()) {
-            // A pending kernel may still write to it.
-            std::mem::forget(word);
+        let mut state = lock(&self.state);
+        let has_words = state.index_status.is_some() || state.has_optimizer;
+        if has_words && (self.stream.is_capturing() || !self.stream.is_idle()) {
+            // A pending kernel may still use them.
+            std::mem::forget((state.index_status.take(), std::mem::take(&mut state.watched)));
         }
     }
 }

@@ -1,26 +1,29 @@
 //! Memory that nobody holds any more, but that a pending kernel may still write to.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
+use super::activity::{Activity, free_spare_host_memory};
 use crate::backend::KeepAlive;
-use crate::{Queue, lock};
+use crate::lock;
 
-/// One device's list. Each entry is dropped once its queue is seen idle, and is leaked otherwise.
+/// One device's list. Each entry is dropped once its work is seen idle, and is leaked otherwise.
 #[derive(Default)]
-pub(crate) struct Retired(Mutex<Vec<(Queue, KeepAlive)>>);
+pub(crate) struct Retired(Mutex<Vec<(Arc<Activity>, KeepAlive)>>);
 
 impl Retired {
-    /// Keeps `kept` alive until `queue` has finished its present work.
-    pub fn keep(&self, queue: &Queue, kept: KeepAlive) {
-        lock(&self.0).push((queue.clone(), kept));
-        self.sweep();
+    /// Keeps `kept` alive until `activity` has finished its present work.
+    pub fn keep(&self, activity: &Arc<Activity>, kept: KeepAlive) {
+        if !activity.is_idle() {
+            lock(&self.0).push((Arc::clone(activity), kept));
+        }
     }
 
-    /// Drops what can be dropped, without waiting.
+    /// Drops what can be dropped.
     pub fn sweep(&self) {
         // Dropping takes the queues' locks, so it happens outside ours.
         let mut entries = std::mem::take(&mut *lock(&self.0));
-        entries.retain(|(queue, _)| !queue.is_idle());
+        entries.retain(|(activity, _)| !activity.is_idle());
         lock(&self.0).append(&mut entries);
+        free_spare_host_memory();
     }
 }

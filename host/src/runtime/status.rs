@@ -1,25 +1,37 @@
-//! How a kernel tells the host that it gave up.
+//! How a kernel tells the host that it gave up, and the host tells a kernel to.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use rankfold_kernels::local::train::expand::{NOT_ASCENDING, OUT_OF_RANGE};
-use rankfold_kernels::protocol::wait::{ABORTED, ELSEWHERE, MISMATCH, MISMATCH_ELSEWHERE, STALLED};
+use rankfold_kernels::protocol::launch::{NO_TRAP, TRAP_NOW, TRAP_WHEN_PRINTED, TRAP_WORD};
+use rankfold_kernels::protocol::signature::Field;
+use rankfold_kernels::protocol::wait::{
+    ABORTED, ELSEWHERE, LOST, LOST_WORD, MISMATCH, MISMATCH_ELSEWHERE, STALLED,
+};
 
-use crate::backend::HostWord;
+use super::trap;
+use crate::backend::HostWords;
 use crate::log::log;
-use crate::{Error, Result};
+use crate::{Device, Error, Result, lock};
 
-/// One rank's status word. The rank's workspace and its queue share it, so that a timeout is
+const CAUSE_WORD: usize = 0;
+
+/// One rank's status words. The rank's workspace and its queue share them, so that a failure is
 /// reported even if the communicator is dropped first.
 pub(crate) struct Status {
-    word: Box<dyn HostWord>,
+    words: Box<dyn HostWords>,
     /// Among the ranks of this machine, as a kernel names its peers.
     rank: usize,
     /// The number that this machine's first rank has in the whole world.
     first_rank: usize,
     timeout: Duration,
+    /// Whether a failure traps. It is locked while the word for that changes.
+    traps: Mutex<bool>,
+    /// The group's GPUs, once a call has let the peers write to this rank's buffers.
+    writers: OnceLock<Vec<Device>>,
     reported: AtomicBool,
     closed: AtomicBool,
     released: AtomicBool,
@@ -27,26 +39,33 @@ pub(crate) struct Status {
 }
 
 impl Status {
-    pub fn new(word: Box<dyn HostWord>, rank: usize, first_rank: usize, timeout: Duration) -> Self {
+    pub fn new(
+        words: Box<dyn HostWords>,
+        rank: usize,
+        first_rank: usize,
+        timeout: Duration,
+    ) -> Self {
         Self {
-            word,
+            words,
             rank,
+            first_rank,
             timeout,
+            traps: false.into(),
+            writers: OnceLock::new(),
             reported: false.into(),
             closed: false.into(),
             released: false.into(),
             resets: 0.into(),
-            first_rank,
         }
     }
 
     pub fn address(&self) -> u64 {
-        self.word.address()
+        self.words.address()
     }
 
     #[inline]
     pub fn check(&self) -> Result<()> {
-        let Some(cause) = self.word.get().checked_sub(1) else { return Ok(()) };
+        let Some(cause) = self.words.get(CAUSE_WORD).checked_sub(1) else { return Ok(()) };
         Err(self.report(cause))
     }
 
@@ -61,13 +80,23 @@ impl Status {
 
     fn error(&self, cause: u32) -> Error {
         let (first, number) = (self.first_rank, cause % MISMATCH);
-        let (rank, peer, timeout) = (first + self.rank, first + number as usize, self.timeout);
+        let (rank, peer, timeout) =
+            (first + self.rank, first + number as usize % 256, self.timeout);
         let cause = match cause - number {
             0 => return Error::Timeout { rank, peer, timeout },
-            MISMATCH => return Error::Mismatch { rank, peer },
+            MISMATCH => {
+                return Error::Mismatch {
+                    rank,
+                    peer,
+                    difference: Some(Field::name_at(number >> 8)),
+                };
+            }
+            MISMATCH_ELSEWHERE => {
+                return Error::Mismatch { rank, peer: number as usize, difference: None };
+            }
             ABORTED => return Error::Aborted { rank },
+            LOST => return Error::RankLost { rank: peer },
             ELSEWHERE => format!("rank {number} has given up"),
-            MISMATCH_ELSEWHERE => "a rank there made a different call".into(),
             STALLED => format!("NCCL did not finish within {timeout:?}"),
             _ => format!("NCCL failed with its code {number}"),
         };
@@ -77,16 +106,51 @@ impl Status {
     /// Gives the kernels a cause to give up for, unless there is one.
     pub fn fail(&self, cause: u32) {
         if !self.has_failed() && !self.released.load(Acquire) {
-            self.word.set(1 + cause);
+            self.words.set(CAUSE_WORD, 1 + cause);
         }
     }
 
+    /// The caller knows of this failure, so it needs no trap.
+    pub fn abort(&self) {
+        let _traps = lock(&self.traps);
+        self.words.set(TRAP_WORD, NO_TRAP);
+        self.fail(ABORTED);
+    }
+
+    /// Cuts short every wait from now on, because a peer of this machine has left.
+    pub fn lose(&self, peer: usize) {
+        self.words.set(LOST_WORD, 1 + peer as u32);
+    }
+
     pub fn has_failed(&self) -> bool {
-        self.word.get() != 0
+        self.words.get(CAUSE_WORD) != 0
+    }
+
+    /// From now on, a launch that fails traps.
+    pub fn trap_on_failure(self: &Arc<Self>) {
+        let mut traps = lock(&self.traps);
+        if !std::mem::replace(&mut *traps, true) {
+            self.words.set(TRAP_WORD, TRAP_WHEN_PRINTED);
+            drop(traps);
+            trap::watch(self);
+        }
+    }
+
+    /// If a failure is about to trap, passes it to `print` and then lets it.
+    pub(super) fn announce_trap(&self, print: impl FnOnce(Error)) {
+        let _traps = lock(&self.traps);
+        if self.words.get(TRAP_WORD) == TRAP_WHEN_PRINTED
+            && let Err(error) = self.check()
+        {
+            print(error);
+            self.words.set(TRAP_WORD, TRAP_NOW);
+        }
     }
 
     pub fn clear(&self) {
-        self.word.set(0);
+        let traps = lock(&self.traps);
+        self.words.set(CAUSE_WORD, 0);
+        self.words.set(TRAP_WORD, if *traps { TRAP_WHEN_PRINTED } else { NO_TRAP });
         self.reported.store(false, Relaxed);
         self.resets.fetch_add(1, Relaxed);
     }
@@ -96,37 +160,55 @@ impl Status {
         self.resets.load(Relaxed)
     }
 
-    /// Notes that no more calls can be made.
+    /// Records that ranks on `devices` write to this one's buffers. After a failure a late one can
+    /// still do so, until the group is reset or gone.
+    #[inline]
+    pub fn expose_to(&self, devices: impl FnOnce() -> Vec<Device>) {
+        self.writers.get_or_init(devices);
+    }
+
+    /// The GPUs from which a peer may still write to the buffers of a call that failed.
+    pub(super) fn late_writers(&self) -> &[Device] {
+        let writers =
+            self.writers.get().filter(|_| self.has_failed() && !self.released.load(Acquire));
+        writers.map_or(&[], Vec::as_slice)
+    }
+
+    /// Records that no more calls can be made.
     pub fn close(&self) {
         self.closed.store(true, Relaxed);
     }
 
-    /// Notes that no kernel can write to it any more.
+    /// Records that no kernel of the group can run any more.
     pub fn release(&self) {
         self.released.store(true, Release);
     }
 
+    /// Whether the caller has heard of the failure by any way, or has brought it about.
+    pub(super) fn is_known(&self) -> bool {
+        self.reported.load(Relaxed) || self.words.get(CAUSE_WORD) == 1 + ABORTED
+    }
+
     /// Whether a queue has nothing more to learn from it.
-    pub fn is_spent(&self) -> bool {
-        let is_known = self.reported.load(Relaxed) || self.word.get() == 1 + ABORTED;
-        let is_old_news = self.closed.load(Relaxed) && is_known;
-        is_old_news || (self.released.load(Acquire) && self.word.get() == 0)
+    pub(super) fn is_spent(&self, has_reported: bool) -> bool {
+        (has_reported && self.closed.load(Relaxed) && self.late_writers().is_empty())
+            || (self.released.load(Acquire) && !self.has_failed())
     }
 }
 
 /// The word in which a queue's expansions of sparse buffers report indices that they cannot use.
-pub(crate) struct IndexStatus(pub Box<dyn HostWord>);
+pub(crate) struct IndexStatus(pub Box<dyn HostWords>);
 
 impl IndexStatus {
     /// Reports a fault once.
     pub fn take(&self) -> Result<()> {
-        let cause = match self.0.get() {
+        let cause = match self.0.get(0) {
             0 => return Ok(()),
             NOT_ASCENDING => "do not ascend strictly",
             OUT_OF_RANGE => "lie past the end of the output",
             _ => "are fewer than its count",
         };
-        self.0.set(0);
+        self.0.set(0, 0);
         Err(Error::BadIndices { cause })
     }
 }

@@ -75,6 +75,7 @@ impl AdamWBuilder {
         check_finite_from_zero("weight_decay", self.decay)?;
         let parameters = Arc::clone(&parameters.list);
         let (queue, len) = (&parameters.queue, parameters.bucket_len);
+        queue.watched_statuses()?;
         Ok(AdamW {
             settings: self.clone(),
             moments: [queue.zeros(len)?, queue.zeros(len)?],

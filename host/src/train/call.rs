@@ -158,7 +158,7 @@ impl<'a> Call<'a> {
         }
         // Blocks that started early behind a collective could keep the peer that it waits for from
         // becoming resident.
-        let dependent = !self.queue.state().has_collectives();
+        let dependent = self.queue.state().watched.is_empty();
         let uses = || {
             let operands = self.operands.iter().filter_map(|operand| operand.place.keep_alive());
             operands.chain(self.scratch.iter().cloned())

@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use rankfold_kernels::Global;
 use rankfold_kernels::float::FloatType;
-use rankfold_kernels::local::train;
-use rankfold_kernels::local::train::optimize::Operands;
+use rankfold_kernels::local::train::optimize::{Factor, Operands};
 use rankfold_kernels::local::train::tiles::Tiles;
 
 use super::call::{Access, Call, Place};
@@ -19,6 +18,9 @@ use crate::{Buffer, Element, Error, Result, View};
 ///
 /// It converts from a bucket that is laid out as the parameters' plan says, which fuses the
 /// unpacking into the step, and from a `&BucketPlan` of tensors as long as the parameters.
+///
+/// A step is skipped, with or without a factor, while its queue has a collective's failure to
+/// report.
 #[derive(Clone, Copy)]
 #[must_use]
 pub struct Gradients<'a> {
@@ -46,7 +48,7 @@ impl<'a> Gradients<'a> {
     pub(super) fn begin(
         self,
         parameters: &'a Arc<TensorList>,
-    ) -> Result<(Call<'a>, Operands, train::Scalar)> {
+    ) -> Result<(Call<'a>, Operands, Factor)> {
         let mut call = Call::on(&parameters.queue);
         call.add("parameters", Place::List(parameters), Access::Write)?;
         let mut add = |name, place, access| {
@@ -69,7 +71,8 @@ impl<'a> Gradients<'a> {
         let gradients = add("gradients", self.place, Access::Read)?;
         let copy = self.copy.map(|list| add("unpacked_into", Place::List(list), Access::Write));
         let copy = copy.unwrap_or(Ok(self.without_table(0)))?;
-        let factor = self.factor.add_to(&mut call, "factor")?;
+        let given = self.factor.add_to(&mut call, "factor")?;
+        let factor = Factor { given, statuses: Global::new(parameters.queue.watched_statuses()?) };
         Ok((call, Operands { parameters: parameters.tiles(), gradients, copy }, factor))
     }
 

@@ -54,7 +54,7 @@ impl Selector {
     pub fn new(queue: &Queue, max_len: usize) -> Result<Self> {
         check_max_len(max_len, u32::MAX as usize)?;
         let (device, search) = (queue.device(), queue.zeros(4)?);
-        let word = IndexStatus(queue.stream().host_word()?);
+        let word = IndexStatus(queue.stream().host_words()?);
         let status = Global::new(queue.state().index_status.get_or_insert(word).0.address());
         Ok(Self {
             queue: queue.clone(),

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use rankfold_kernels::local::train::optimize::{self, BLOCK, SgdArgs};
+use rankfold_kernels::local::train::optimize::{self, BLOCK, FactorArgs, SgdArgs};
 
 use super::list::TensorList;
 use super::scalar::check_finite_from_zero;
 use super::{BucketPlan, Gradients, Scalar, debug_with_queue};
-use crate::{Function, Result, Shape};
+use crate::{Buffer, Function, Result, Shape};
 
-/// SGD with weight decay, in one launch for all parameters. It keeps their memory alive.
+/// SGD with weight decay, in two launches for all parameters. It keeps their memory alive.
 ///
 /// ```
 /// use rankfold::train::{BucketPlan, Sgd};
@@ -25,6 +25,8 @@ use crate::{Function, Result, Shape};
 pub struct Sgd {
     parameters: Arc<TensorList>,
     decay: f32,
+    factor: Buffer<f32>,
+    read_factor: Function<FactorArgs>,
     kernel: Function<SgdArgs>,
 }
 
@@ -33,8 +35,15 @@ impl Sgd {
     pub fn new<T>(parameters: &BucketPlan<T>, weight_decay: f32) -> Result<Self> {
         check_finite_from_zero("weight_decay", weight_decay.into())?;
         let parameters = Arc::clone(&parameters.list);
-        let kernel = parameters.queue.device().load_embedded::<optimize::Sgd>()?;
-        Ok(Self { parameters, decay: weight_decay, kernel })
+        let queue = &parameters.queue;
+        queue.watched_statuses()?;
+        Ok(Self {
+            decay: weight_decay,
+            factor: queue.zeros(1)?,
+            read_factor: queue.device().load_embedded::<optimize::ReadFactor>()?,
+            kernel: queue.device().load_embedded::<optimize::Sgd>()?,
+            parameters,
+        })
     }
 
     /// Replaces each parameter `p` by `fma(-learning_rate, fma(weight_decay, p, g), p)`, computed
@@ -46,9 +55,14 @@ impl Sgd {
     ) -> Result<()> {
         let (mut call, operands, factor) = gradients.into().begin(&self.parameters)?;
         let rate = learning_rate.into().add_as_rate(&mut call)?;
-        let args = SgdArgs { operands, factor, rate, decay: self.decay };
-        // SAFETY: the call holds all of it, and the lengths agree.
-        unsafe { call.launch(&self.kernel, Shape::new(operands.parameters.count, BLOCK), &args) }
+        let output = call.scratch(&self.factor);
+        let args = SgdArgs { operands, factor: output, rate, decay: self.decay };
+        // SAFETY: the call holds all of it but the list of statuses, which the queue does. The
+        // lengths agree.
+        unsafe {
+            call.launch(&self.read_factor, Shape::new(1, 1), &FactorArgs { factor, output })?;
+            call.launch(&self.kernel, Shape::new(operands.parameters.count, BLOCK), &args)
+        }
     }
 }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::{Addresses, InterNode, Workspace};
 use crate::bootstrap::Bootstrap;
+use crate::runtime::free_spare_host_memory;
 use crate::{Queue, Result};
 
 pub(crate) struct Group {
@@ -30,7 +31,7 @@ impl Group {
     pub fn reset(&self, indices: &[usize], patience: Duration) -> Result<()> {
         let workspaces = || indices.iter().map(|&index| &self.workspaces[index]);
         let _no_replays: Vec<_> = workspaces().map(|each| each.queue().block_graphs()).collect();
-        workspaces().try_for_each(|workspace| workspace.queue().drain())?;
+        workspaces().try_for_each(Workspace::drain)?;
         // A late rank still writes to its peers, so all are idle before any is cleared.
         self.bootstrap.barrier(indices, patience)?;
         let cleared = workspaces().try_for_each(|workspace| workspace.reset(&self.addresses));
@@ -43,9 +44,10 @@ impl Drop for Group {
     fn drop(&mut self) {
         // Any rank's pending kernel may write to any workspace, so each busy queue holds them all.
         for workspace in self.workspaces.iter() {
-            let queue = workspace.queue();
-            queue.device().retired().keep(queue, self.workspaces.clone());
+            workspace.queue().device().retired().keep(&workspace.activity, self.workspaces.clone());
         }
+        self.workspaces = Arc::default();
+        free_spare_host_memory();
     }
 }
 
@@ -59,16 +61,16 @@ impl Member {
         &self.group.workspaces[self.index]
     }
 
+    /// Records that a call lets the peers write to this rank's buffers.
+    pub fn expose_buffers(&self) {
+        let devices = self.group.workspaces.iter().map(|each| each.queue().device().clone());
+        self.workspace().status.expose_to(|| devices.collect());
+    }
+
     /// Another rank of the same set-up whose calls can hold up `queue`.
     pub fn peer_that_uses(&self, queue: &Queue) -> Option<usize> {
         let (state, workspaces) = (queue.state(), &self.group.workspaces);
         (0..workspaces.len())
-            .find(|&peer| peer != self.index && state.watches(&workspaces[peer].status))
-    }
-}
-
-impl Drop for Member {
-    fn drop(&mut self) {
-        self.workspace().status.close();
+            .find(|&peer| peer != self.index && state.watched.contains(&workspaces[peer].status))
     }
 }

@@ -1,15 +1,19 @@
-//! How a workspace is divided: a control block, the Lamport buffers, and the channels' areas.
+//! How a workspace is divided: a control block, the Lamport buffers, the channels' areas, and the
+//! slots for signatures.
 
 use rankfold_kernels::Pack;
 use rankfold_kernels::protocol::channel::{FLAG_PACKS, MAX_CHANNELS};
 use rankfold_kernels::protocol::device_comm::{MAX_WORLD, STATE_STRIDE_BYTES, STATE_WORDS};
 use rankfold_kernels::protocol::peer_barrier::HEADER_PACKS;
+use rankfold_kernels::protocol::signature::SLOTS_PACKS;
 
 /// The control block is private to its rank: the table of workspaces, the state words, and the
 /// channels' counts of steps and of peer barriers.
 pub(crate) const STATE_OFFSET: usize = MAX_WORLD * size_of::<u64>();
 pub(crate) const COUNTS_OFFSET: usize = STATE_OFFSET + (STATE_WORDS * STATE_STRIDE_BYTES) as usize;
 pub(crate) const CONTROL_BYTES: usize = COUNTS_OFFSET + 2 * 4 * MAX_CHANNELS as usize;
+
+const SIGNATURES_BYTES: usize = MAX_WORLD * (SLOTS_PACKS as u64 * Pack::BYTES) as usize;
 
 /// Slots are numbered in 32 bits.
 pub(crate) const MAX_BYTES: usize = 16 << 30;
@@ -40,13 +44,14 @@ impl Layout {
 
     /// A workspace whose Lamport buffers have `buffer_bytes` or more.
     pub fn bytes_for_buffers_of(buffer_bytes: usize) -> usize {
-        4 * buffer_bytes.next_multiple_of(1024) + CONTROL_BYTES.next_multiple_of(4096)
+        4 * buffer_bytes.next_multiple_of(1024)
+            + (CONTROL_BYTES + SIGNATURES_BYTES).next_multiple_of(4096)
     }
 
     /// Divides `bytes`, from [`min_bytes`](Self::min_bytes) to [`MAX_BYTES`]. The channels get what
     /// they can use of one half, in chunks that are as large as leaves half of the most channels.
     pub fn new(bytes: usize, world: usize) -> Self {
-        let packs = ((bytes - CONTROL_BYTES) as u64 / Pack::BYTES) as u32;
+        let packs = ((bytes - CONTROL_BYTES - SIGNATURES_BYTES) as u64 / Pack::BYTES) as u32;
         let inbox = |chunk: u32| 2 * chunk * (world as u32 - 1);
         let header_packs = (FLAG_PACKS + HEADER_PACKS * world as u32).next_multiple_of(16);
         let area = |chunk| header_packs + 2 * inbox(chunk);
@@ -65,9 +70,12 @@ impl Layout {
         2 * self.buffer_packs
     }
 
+    pub fn signatures_start_packs(self) -> u32 {
+        self.channels_start_packs() + self.channels * (self.header_packs + 2 * self.inbox_packs)
+    }
+
     pub fn bytes(self) -> usize {
-        let areas = self.channels * (self.header_packs + 2 * self.inbox_packs);
-        (self.channels_start_packs() + areas) as usize * Pack::BYTES as usize
+        self.signatures_start_packs() as usize * Pack::BYTES as usize + SIGNATURES_BYTES
     }
 }
 

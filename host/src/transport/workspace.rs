@@ -1,19 +1,20 @@
 //! The memory that one rank contributes to its group.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use rankfold_kernels::Global;
 use rankfold_kernels::protocol::channel::MAX_CHANNELS;
-use rankfold_kernels::protocol::device_comm::{DeviceComm, STATE_STRIDE_BYTES};
+use rankfold_kernels::protocol::device_comm::{CallInfo, DeviceComm, STATE_STRIDE_BYTES};
 use rankfold_kernels::protocol::lamport::SENTINEL;
 use rankfold_kernels::protocol::phase::INITIAL_STATE;
 
 use super::layout::{CONTROL_BYTES, COUNTS_OFFSET, Layout, STATE_OFFSET};
 use super::registry::Registry;
 use crate::backend::{HostMemory, Imported, KeepAlive, Sharing};
-use crate::runtime::{Allocation, Status};
-use crate::{Link, Queue, Result};
+use crate::bootstrap::Liveness;
+use crate::runtime::{Activity, Allocation, Region, Status, WeakQueue};
+use crate::{Link, Queue, Result, lock};
 
 pub(crate) struct Workspace {
     memory: Memory,
@@ -22,6 +23,11 @@ pub(crate) struct Workspace {
     pub layout: Layout,
     control: Allocation,
     pub status: Arc<Status>,
+    pub activity: Arc<Activity>,
+    /// Among ranks that have joined. They take this one for gone only once its kernels have ended.
+    liveness: OnceLock<Liveness>,
+    /// Other queues that watch the status.
+    followers: Mutex<Vec<WeakQueue>>,
     /// Absent if the peers cannot map this rank's buffers.
     pub(super) registry: Option<Registry>,
     shared_gpu: OnceLock<KeepAlive>,
@@ -39,7 +45,7 @@ pub(crate) enum Place {
 enum Memory {
     /// Without an allocation if the caller mapped it.
     Device {
-        _owned: Option<Allocation>,
+        owned: Option<Allocation>,
     },
     Host(Box<dyn HostMemory>),
     Imported {
@@ -76,22 +82,57 @@ impl Workspace {
         let (address, memory) = match place {
             Place::New(Link::Peer) => {
                 let owned = Allocation::new(queue, layout.bytes() as u128, Sharing::Peers)?;
-                (owned.address, Memory::Device { _owned: Some(owned) })
+                (owned.address, Memory::Device { owned: Some(owned) })
             }
             Place::New(Link::Host) => {
                 queue.device().retired().sweep();
                 let pinned = queue.stream().host_memory(layout.bytes())?;
                 (pinned.address(), Memory::Host(pinned))
             }
-            Place::Mapped(address) => (address, Memory::Device { _owned: None }),
+            Place::Mapped(address) => (address, Memory::Device { owned: None }),
             Place::Imported(link, all) => {
                 (all[rank].address(), Memory::Imported { link, _all: all })
             }
         };
         let control = Allocation::new(queue, CONTROL_BYTES as u128, Sharing::Private)?;
-        let status = Arc::new(Status::new(queue.stream().host_word()?, rank, first_rank, timeout));
-        queue.state().watch(Arc::clone(&status));
-        Ok(Self { memory, address, layout, control, status, registry, shared_gpu: OnceLock::new() })
+        let status = Arc::new(Status::new(queue.stream().host_words()?, rank, first_rank, timeout));
+        queue.watch(&status)?;
+        let (activity, shared_gpu) = (Activity::of_rank(queue)?, OnceLock::new());
+        Ok(Self {
+            memory,
+            address,
+            layout,
+            control,
+            status,
+            activity,
+            liveness: OnceLock::new(),
+            followers: Mutex::default(),
+            registry,
+            shared_gpu,
+        })
+    }
+
+    /// Cuts this rank's waits short once a peer has left.
+    pub fn watch_peers(&self, rank: usize, mut liveness: Liveness) -> Result<()> {
+        let status = Arc::clone(&self.status);
+        liveness.watch(rank, move |peer| status.lose(peer))?;
+        self.liveness.get_or_init(|| liveness);
+        Ok(())
+    }
+
+    /// Makes another queue watch the status.
+    pub fn report_to(&self, queue: &Queue) -> Result<()> {
+        let mut followers = lock(&self.followers);
+        followers.retain(|follower| follower.upgrade().is_some_and(|other| other != *queue));
+        followers.push(queue.downgrade());
+        queue.watch(&self.status)
+    }
+
+    /// Waits for this rank's calls, and for the optimizers' steps that will read its status.
+    pub fn drain(&self) -> Result<()> {
+        let followers: Vec<_> =
+            lock(&self.followers).iter().filter_map(WeakQueue::upgrade).collect();
+        self.activity.drain().and_then(|()| followers.iter().try_for_each(Queue::drain))
     }
 
     pub fn queue(&self) -> &Queue {
@@ -142,6 +183,15 @@ impl Workspace {
     pub fn device_comm(&self, addresses: &Addresses, rank: usize, timeout: Duration) -> DeviceComm {
         let workspaces = &addresses.workspaces;
         DeviceComm {
+            call: CallInfo {
+                signature: Default::default(),
+                outputs: [Region::empty(self.queue()).span(); 2],
+                slots_packs: self.layout.signatures_start_packs(),
+                compares: 0,
+                digest: 0,
+            },
+            data_blocks: 0,
+            data_clusters: 0,
             near: std::array::from_fn(|rank| {
                 Global::new(workspaces.get(rank).copied().unwrap_or(0))
             }),
@@ -167,5 +217,10 @@ impl Workspace {
 impl Drop for Workspace {
     fn drop(&mut self) {
         self.status.release();
+        // Its first reset waited for the allocations, and a group lets go of it only when idle.
+        self.control.is_unused = self.status.resets() > 0;
+        if let Memory::Device { owned: Some(owned) } = &mut self.memory {
+            owned.is_unused = self.control.is_unused;
+        }
     }
 }

@@ -16,6 +16,8 @@ pub(crate) const POLLS_PER_CLOCK_READ: u32 = 1;
 /// An emulated GPU may be of either generation.
 pub(crate) const ALWAYS_HAS_CLUSTERS: bool = false;
 
+pub const ALL_LANES: u32 = super::WARP_SIZE;
+
 /// The line of kernel source that issued an instruction.
 pub type Site = &'static Location<'static>;
 
@@ -55,6 +57,7 @@ pub trait Processor {
     fn acquire(&self);
     fn barrier(&self, site: Site);
     fn cluster_barrier(&self, site: Site);
+    /// The source [`ALL_LANES`] gives the bitwise or of every lane's value.
     fn shuffle(&self, lanes: u32, value: u32, source: u32, site: Site) -> u32;
     fn clock_ns(&self, site: Site) -> u64;
     fn idle(&self, until_ns: u64, site: Site);
@@ -64,8 +67,10 @@ pub trait Processor {
 
 /// The [`Thread`] that runs on `processor`.
 pub fn thread(processor: &dyn Processor) -> Thread<'_> {
-    Thread(Core(processor))
+    Thread(Core(processor), None)
 }
+
+pub(crate) fn no_unroll() {}
 
 /// The CPU needs no entry: the emulator calls `Kernel::run`.
 #[doc(hidden)]
@@ -137,6 +142,12 @@ impl Core<'_> {
     #[track_caller]
     pub unsafe fn fetch_add(self, address: u64, value: u32) -> u32 {
         self.0.update(address, &|old| old.wrapping_add(value), Location::caller())
+    }
+
+    #[track_caller]
+    pub unsafe fn add(self, address: u64, value: u32) {
+        // SAFETY: the emulator checks the access.
+        unsafe { self.fetch_add(address, value) };
     }
 
     #[track_caller]
@@ -248,6 +259,15 @@ impl Core<'_> {
     #[track_caller]
     pub unsafe fn warp_barrier(self) {
         self.0.shuffle(u32::MAX, 0, 0, Location::caller());
+    }
+
+    #[track_caller]
+    pub unsafe fn any(self, predicate: bool) -> bool {
+        self.0.shuffle(u32::MAX, predicate.into(), ALL_LANES, Location::caller()) != 0
+    }
+
+    pub fn trap(self) {
+        panic!("it trapped");
     }
 
     #[track_caller]

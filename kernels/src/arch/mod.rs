@@ -23,7 +23,11 @@ pub(crate) const WARP_SIZE: u32 = 32;
 ///
 /// A function that calls a barrier or a shuffle must be `#[inline(always)]`.
 #[derive(Clone, Copy)]
-pub struct Thread<'a>(target::Core<'a>);
+pub struct Thread<'a>(
+    target::Core<'a>,
+    /// The numbers of blocks and of clusters, if the grid is to end before the launch does.
+    Option<(u32, u32)>,
+);
 
 /// How a global access takes part in the memory model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,7 +64,13 @@ impl Thread<'_> {
     /// The number of blocks in the grid.
     #[inline(always)]
     pub fn grid_size(self) -> u32 {
-        self.0.grid_size()
+        self.1.map_or(self.0.grid_size(), |(blocks, _)| blocks)
+    }
+
+    /// This thread as part of a grid that has only the launch's first `blocks`, in `clusters`.
+    #[inline(always)]
+    pub(crate) fn within(self, blocks: u32, clusters: u32) -> Self {
+        Self(self.0, Some((blocks, clusters)))
     }
 
     /// The number of blocks in a cluster: 1 in a launch without clusters, and before sm_90.
@@ -84,7 +94,7 @@ impl Thread<'_> {
     /// The number of clusters in the grid.
     #[inline(always)]
     pub fn cluster_count(self) -> u32 {
-        self.0.cluster_count()
+        self.1.map_or(self.0.cluster_count(), |(_, clusters)| clusters)
     }
 
     /// This thread's index in its warp.
@@ -216,6 +226,17 @@ impl Thread<'_> {
     pub unsafe fn fetch_add(self, word: Global<u32>, value: u32) -> u32 {
         // SAFETY: the caller's duties are the instruction's.
         unsafe { self.0.fetch_add(word.address(), value) }
+    }
+
+    /// [`fetch_add`](Self::fetch_add) with no result to wait for.
+    ///
+    /// # Safety
+    /// As for [`load`](Self::load).
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) unsafe fn add(self, word: Global<u32>, value: u32) {
+        // SAFETY: the caller's duties are the instruction's.
+        unsafe { self.0.add(word.address(), value) }
     }
 
     /// Sets bits of a word and returns its old value. Relaxed, and atomic on this GPU only.
@@ -410,6 +431,24 @@ impl Thread<'_> {
     pub(crate) unsafe fn warp_barrier(self) {
         // SAFETY: the caller's duties are the instruction's.
         unsafe { self.0.warp_barrier() }
+    }
+
+    /// Whether `predicate` holds in any lane. Like the warp's barrier, it brings the lanes
+    /// together.
+    ///
+    /// # Safety
+    /// All 32 lanes make this call.
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) unsafe fn any(self, predicate: bool) -> bool {
+        // SAFETY: the caller's duties are the instruction's.
+        unsafe { self.0.any(predicate) }
+    }
+
+    /// Ends the launch with an error, which every later wait in the CUDA context gives too.
+    #[inline(always)]
+    pub(crate) fn trap(self) {
+        self.0.trap();
     }
 
     /// The GPU's wall clock. The emulator's runs only while no thread can.

@@ -1,5 +1,5 @@
-//! The all-gather of small parts through the [Lamport buffers](crate::protocol::lamport). With
-//! parts of no bytes it is the barrier, and with only one rank's part kept it is a broadcast.
+//! The all-gather of small parts through the [Lamport buffers](crate::protocol::lamport). With only
+//! one rank's part kept it is a broadcast.
 //!
 //! It is a one-shot, so every column hears from every rank. A copy must carry the sentinel's bits
 //! too, so a column is 8 bytes, spread over a pack in which every word has a clear bit.
@@ -7,6 +7,7 @@
 use crate::protocol::chunks::{Chunks, Cursor};
 use crate::protocol::device_comm::DeviceComm;
 use crate::protocol::lamport::{Lamport, NOBODY, Payload};
+use crate::protocol::launch;
 use crate::protocol::phase::PhaseRead;
 use crate::span::{load_bytes, store_bytes};
 use crate::unroll::unroll;
@@ -42,6 +43,22 @@ impl Kernel for AllGather {
 
     #[inline(always)]
     unsafe fn run(t: Thread<'_>, args: &Args) {
+        // SAFETY: the launch meets the conditions of `Args`.
+        unsafe {
+            launch::run::<false>(
+                t,
+                &args.comm,
+                #[inline(always)]
+                |t| Self::data(t, args),
+            )
+        }
+    }
+}
+
+impl AllGather {
+    /// Returns whether the rank has given up.
+    #[inline(always)]
+    unsafe fn data(t: Thread<'_>, args: &Args) -> bool {
         let Args { ref comm, input, output, bytes, chunks, root } = *args;
         let is_kept = |part: u32| (root == NOBODY) | (root == part);
         let extent = |at: Cursor| {
@@ -78,7 +95,7 @@ impl Kernel for AllGather {
                 }
                 if next.is_past_end(chunks) {
                     lamport.admit_next_launch();
-                    break;
+                    return lamport.has_expired();
                 }
                 own = load(t, input, own_extent(next));
                 if next.starts_chunk(at) {

@@ -11,6 +11,7 @@ use crate::float::FloatType;
 use crate::protocol::chunks::{Chunks, Cursor};
 use crate::protocol::device_comm::DeviceComm;
 use crate::protocol::lamport::{Lamport, Payload, SLOT_STRIDE, first_slot};
+use crate::protocol::launch;
 use crate::protocol::phase::PhaseRead;
 use crate::protocol::two_shot::load_batch;
 use crate::reduce_op::ReduceOp;
@@ -52,7 +53,14 @@ impl<const N: usize, const EXACT: bool> Kernel for OneShot<N, EXACT> {
     #[inline(always)]
     unsafe fn run(t: Thread<'_>, args: &Args) {
         // SAFETY: the launch meets the conditions of `Args`.
-        unsafe { one_shot::<N, EXACT>(t, args) }
+        unsafe {
+            launch::run::<EXACT>(
+                t,
+                &args.comm,
+                #[inline(always)]
+                |t| one_shot::<N, EXACT>(t, args),
+            )
+        }
     }
 }
 
@@ -63,7 +71,14 @@ impl<const N: usize, const EXACT: bool> Kernel for TwoShot<N, EXACT> {
     #[inline(always)]
     unsafe fn run(t: Thread<'_>, args: &Args) {
         // SAFETY: the launch meets the conditions of `Args`.
-        unsafe { two_shot::<N, EXACT>(t, args) }
+        unsafe {
+            launch::run::<EXACT>(
+                t,
+                &args.comm,
+                #[inline(always)]
+                |t| two_shot::<N, EXACT>(t, args),
+            )
+        }
     }
 }
 
@@ -84,7 +99,7 @@ impl Args {
 }
 
 #[inline(always)]
-unsafe fn one_shot<const N: usize, const EXACT: bool>(t: Thread<'_>, args: &Args) {
+unsafe fn one_shot<const N: usize, const EXACT: bool>(t: Thread<'_>, args: &Args) -> bool {
     let Args { ref comm, input, output, chunks, dtype, .. } = *args;
     // SAFETY: the conditions of `Args` cover the spans and the slots. Each column of a chunk is
     // one thread's on every rank, and a block's threads take the same steps.
@@ -115,7 +130,7 @@ unsafe fn one_shot<const N: usize, const EXACT: bool>(t: Thread<'_>, args: &Args
             }
             output.window(at.in_message()).only_if(lamport.takes_part()).store::<EXACT>(t, 0, sum);
             if next.is_past_end(chunks) {
-                break;
+                return lamport.has_expired();
             }
             if next.starts_chunk(at) {
                 lamport.next_round();
@@ -126,7 +141,7 @@ unsafe fn one_shot<const N: usize, const EXACT: bool>(t: Thread<'_>, args: &Args
 }
 
 #[inline(always)]
-unsafe fn two_shot<const N: usize, const EXACT: bool>(t: Thread<'_>, args: &Args) {
+unsafe fn two_shot<const N: usize, const EXACT: bool>(t: Thread<'_>, args: &Args) -> bool {
     let Args { ref comm, input, chunks, .. } = *args;
     // SAFETY: as in `one_shot`.
     unsafe {
@@ -145,7 +160,7 @@ unsafe fn two_shot<const N: usize, const EXACT: bool>(t: Thread<'_>, args: &Args
             two_shot_column(t, args, &mut lamport, at, packs);
             let next = at.next(chunks);
             if next.is_past_end(chunks) {
-                break;
+                return lamport.has_expired();
             }
             packs = load_ahead(next, false);
             if next.starts_chunk(at) {

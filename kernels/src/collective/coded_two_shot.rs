@@ -8,6 +8,7 @@ use crate::codec::{Coded, Format, TILE_LEN, TILE_VEC8S, Width};
 use crate::float::{FloatType, Values};
 use crate::protocol::channel::{self, Program, Schedule, Step};
 use crate::protocol::device_comm::DeviceComm;
+use crate::protocol::launch;
 use crate::reduce_op::ReduceOp;
 use crate::span::{Span, Window};
 use crate::unroll::{strided, unroll};
@@ -52,7 +53,14 @@ impl Kernel for CodedTwoShot {
     #[inline(always)]
     unsafe fn run(t: Thread<'_>, args: &Args) {
         // SAFETY: the launch meets the conditions of `Args`.
-        unsafe { args.schedule.run(t, &args.comm, args) }
+        unsafe {
+            launch::run::<false>(
+                t,
+                &args.comm,
+                #[inline(always)]
+                |t| args.schedule.run(t, &args.comm, args),
+            )
+        }
     }
 }
 
@@ -140,6 +148,8 @@ impl<'a> Block<'a> {
                         } else {
                             format.width.read(staged, vec8)
                         });
+                        // Decoded values have the range of a 16-bit type.
+                        unroll!(j < 8 => { sums[j] *= op.scale_of_halves() });
                         if sender > 0 {
                             let earlier = load_sums(t, vec8);
                             unroll!(j < 8 => { sums[j] += earlier[j] });
@@ -147,7 +157,8 @@ impl<'a> Block<'a> {
                         if sender < peers {
                             store_sums(t, vec8, sums);
                         } else {
-                            let coded = format.encode(t, op.finish(sums, comm.world));
+                            let coded =
+                                format.encode(t, op.finish(sums, FloatType::Bf16, comm.world));
                             self.put(vec8, coded);
                             self.store(result, vec8, coded);
                         }

@@ -9,6 +9,7 @@ use crate::family::registers;
 use crate::float::FloatType;
 use crate::protocol::channel::Schedule;
 use crate::protocol::device_comm::{DeviceComm, Ranks};
+use crate::protocol::launch;
 use crate::protocol::peer_barrier::{self, Header, PeerBarrier};
 use crate::reduce_op::ReduceOp;
 use crate::span::{Span, Window};
@@ -49,23 +50,40 @@ impl<const N: usize, const U: usize, const EXACT: bool, const STAGED: bool> Kern
     for Pull<N, U, EXACT, STAGED>
 {
     type Args = Args;
-    const MAX_REGISTERS: u32 = registers(N, EXACT, [64, 64, 64]);
+    const MAX_REGISTERS: u32 = registers(N, EXACT, [64, 64, if STAGED { 72 } else { 64 }]);
 
     #[inline(always)]
     unsafe fn run(t: Thread<'_>, args: &Args) {
+        // SAFETY: the launch meets the conditions of `Args`.
+        unsafe {
+            launch::run::<EXACT>(
+                t,
+                &args.comm,
+                #[inline(always)]
+                |t| Self::data(t, args),
+            )
+        }
+    }
+}
+
+impl<const N: usize, const U: usize, const EXACT: bool, const STAGED: bool>
+    Pull<N, U, EXACT, STAGED>
+{
+    /// Returns whether the rank has given up.
+    #[inline(always)]
+    unsafe fn data(t: Thread<'_>, args: &Args) -> bool {
         let Args { ref comm, ref schedule, input, output, .. } = *args;
-        let header =
-            Header { input: input.start, output: output.start, signature: args.signature() };
+        let header = Header { input: input.start, output: output.start, terms: args.terms() };
         t.wait_for_previous_launch();
         if comm.admit_early != 0 {
             t.admit_next_launch();
         }
         for channel in strided(t.block(), schedule.channels, t.grid_size()) {
             // SAFETY: the launch meets the conditions of `Args`, and so do the peers' launches,
-            // whose signatures are the same. The whole block takes every branch.
+            // whose terms are the same. The whole block takes every branch.
             unsafe {
                 let Some(peers) = PeerBarrier::open(t, comm, schedule, channel, header) else {
-                    return;
+                    return true;
                 };
                 if channel + t.grid_size() >= schedule.channels {
                     // The peers have been heard from, so their blocks are resident.
@@ -77,15 +95,16 @@ impl<const N: usize, const U: usize, const EXACT: bool, const STAGED: bool> Kern
                 } else {
                     segment.fold()
                 }
-                let Some(()) = peers.close(args.two_shot != 0) else { return };
+                let Some(()) = peers.close(args.two_shot != 0) else { return true };
             }
         }
+        false
     }
 }
 
 impl Args {
     #[inline(always)]
-    fn signature(&self) -> u64 {
+    fn terms(&self) -> u64 {
         let is_whole = self.input.is_whole() & self.output.is_whole();
         let form = u32::from(is_whole) | self.two_shot << 1;
         let options = form | (self.dtype as u32) << 2 | (self.op as u32) << 8;
@@ -203,7 +222,7 @@ impl<'a, const N: usize, const U: usize, const EXACT: bool> Segment<'a, N, U, EX
         let Args { ref comm, dtype, two_shot, .. } = *self.args;
         let world = Ranks::<N, EXACT>(comm).world();
         let mut results = [Pack::ZERO; U];
-        unroll!(u < U => { results[u] = dtype.narrow(self.operator().finish(folded[u], world)) });
+        unroll!(u < U => { results[u] = dtype.narrow(self.operator().finish(folded[u], dtype, world)) });
         for rank in if two_shot != 0 { 0..world } else { comm.rank..comm.rank + 1 } {
             // SAFETY: in two shots, every rank's output is as long as ours, and whole if that is.
             unsafe {

@@ -12,6 +12,7 @@ use crate::family::registers;
 use crate::float::FloatType;
 use crate::protocol::channel::{Program, Schedule, Step};
 use crate::protocol::device_comm::{DeviceComm, Ranks};
+use crate::protocol::launch;
 use crate::reduce_op::ReduceOp;
 use crate::span::{Span, Window};
 use crate::unroll::{strided, unroll};
@@ -45,7 +46,14 @@ impl<const N: usize, const U: usize, const EXACT: bool> Kernel for RawTwoShot<N,
     #[inline(always)]
     unsafe fn run(t: Thread<'_>, args: &Args) {
         // SAFETY: the launch meets the conditions of `Args`.
-        unsafe { args.schedule.run(t, &args.comm, &Steps::<N, U, EXACT>(args)) }
+        unsafe {
+            launch::run::<EXACT>(
+                t,
+                &args.comm,
+                #[inline(always)]
+                |t| args.schedule.run(t, &args.comm, &Steps::<N, U, EXACT>(args)),
+            )
+        }
     }
 }
 
@@ -148,7 +156,7 @@ impl<const N: usize, const U: usize, const EXACT: bool> Steps<'_, N, U, EXACT> {
                 }
                 let mut results = [Pack::ZERO; U];
                 unroll!(u < U => {
-                    results[u] = dtype.narrow(op.finish(folded[u], world));
+                    results[u] = dtype.narrow(op.finish(folded[u], dtype, world));
                     self.write(t, output.only_if(exists(u)), mine + pack(u), results[u]);
                 });
                 for peer_index in 0..if pulls != 0 { (world - 1).min(1) } else { world - 1 } {

@@ -7,6 +7,7 @@ use crate::float::FloatType;
 use crate::protocol::chunks::{Chunks, Cursor};
 use crate::protocol::device_comm::DeviceComm;
 use crate::protocol::lamport::{Lamport, Payload};
+use crate::protocol::launch;
 use crate::protocol::phase::PhaseRead;
 use crate::reduce_op::ReduceOp;
 use crate::span::Span;
@@ -40,6 +41,22 @@ impl Kernel for ReduceScatter {
 
     #[inline(always)]
     unsafe fn run(t: Thread<'_>, args: &Args) {
+        // SAFETY: the launch meets the conditions of `Args`.
+        unsafe {
+            launch::run::<false>(
+                t,
+                &args.comm,
+                #[inline(always)]
+                |t| Self::data(t, args),
+            )
+        }
+    }
+}
+
+impl ReduceScatter {
+    /// Returns whether the rank has given up.
+    #[inline(always)]
+    unsafe fn data(t: Thread<'_>, args: &Args) -> bool {
         let Args { ref comm, input, stride_bytes, output, chunks, dtype, op } = *args;
         let part =
             |rank: u32| Span { start: input.at(u64::from(rank) * stride_bytes).cast(), ..output };
@@ -67,7 +84,7 @@ impl Kernel for ReduceScatter {
                     .store::<false>(t, 0, result);
                 if next.is_past_end(chunks) {
                     lamport.admit_next_launch();
-                    break;
+                    return lamport.has_expired();
                 }
                 if next.starts_chunk(at) {
                     lamport.next_round();

@@ -46,7 +46,7 @@ impl Kernel for FoldBuffers {
                 });
                 op.take(&mut folded, dtype, packs, sources - first);
             }
-            let result = dtype.narrow(op.finish(folded, sources));
+            let result = dtype.narrow(op.finish(folded, dtype, sources));
             // SAFETY: the output is live.
             unsafe { output.window(at).store::<false>(t, 0, result) };
             at += u64::from(t.grid_size()) * u64::from(t.block_size());

@@ -15,8 +15,10 @@ use crate::float::FloatType;
 use crate::protocol::chunks::{Chunks, Cursor};
 use crate::protocol::device_comm::{DeviceComm, Ranks};
 use crate::protocol::lamport::{Lamport, NOBODY, first_slot};
+use crate::protocol::launch;
 use crate::protocol::phase::PhaseRead;
 use crate::protocol::two_shot::load_batch;
+use crate::protocol::wait::FAILED;
 use crate::reduce_op::ReduceOp;
 use crate::span::Window;
 use crate::{Global, Kernel, Pack, Thread};
@@ -74,6 +76,16 @@ pub struct Args {
     pub rows: Rows,
 }
 
+/// A launch is sound if `rows` is, and the state word is live.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct AloneArgs {
+    pub rows: Rows,
+    /// 0, or a state word of the communicator whose all-reduce came before. If that has failed, it
+    /// has poisoned the outputs, and they stay so.
+    pub state: Global<u32>,
+}
+
 /// No all-reduce: the input is the sum.
 pub struct Alone<const STAGED: bool>;
 
@@ -94,14 +106,20 @@ pub struct Exchange<const N: usize, const EXACT: bool>;
 pub struct Finish<const N: usize, const EXACT: bool>;
 
 impl<const STAGED: bool> Kernel for Alone<STAGED> {
-    type Args = Rows;
+    type Args = AloneArgs;
     const MAX_REGISTERS: u32 = 128;
 
     #[inline(always)]
-    unsafe fn run(t: Thread<'_>, rows: &Rows) {
+    unsafe fn run(t: Thread<'_>, &AloneArgs { ref rows, state }: &AloneArgs) {
         let (wait, open) = (|| t.wait_for_previous_launch(), |()| source::Local);
         // SAFETY: the launch meets the conditions of `Rows`, and every thread makes these calls.
         unsafe {
+            if !state.is_null() {
+                wait();
+                if t.load_relaxed(state) & FAILED != 0 {
+                    return;
+                }
+            }
             if STAGED {
                 let at = Place::<{ ALONE_WIDTH as usize }, true> { t, rows, width: ALONE_WIDTH };
                 normalise(at, wait, open);
@@ -125,12 +143,19 @@ macro_rules! collective {
                 // SAFETY: the launch meets the conditions of `Args`, and every thread makes these
                 // calls.
                 unsafe {
-                    normalise(
-                        Place::<{ $batch }, EXACT> { t, rows, width: $width },
+                    launch::run::<EXACT>(
+                        t,
+                        comm,
                         #[inline(always)]
-                        || args.start_phase_read(t, rows.chunks.parity != 0),
-                        #[inline(always)]
-                        |phase| $source(Lamport::<N, EXACT>::open(t, comm, phase)),
+                        |t| {
+                            normalise(
+                                Place::<{ $batch }, EXACT> { t, rows, width: $width },
+                                #[inline(always)]
+                                || args.start_phase_read(t, rows.chunks.parity != 0),
+                                #[inline(always)]
+                                |phase| $source(Lamport::<N, EXACT>::open(t, comm, phase)),
+                            )
+                        },
                     );
                 }
             }
@@ -160,6 +185,22 @@ impl<const N: usize, const EXACT: bool> Kernel for Exchange<N, EXACT> {
 
     #[inline(always)]
     unsafe fn run(t: Thread<'_>, args: &Args) {
+        // SAFETY: the launch meets the conditions of `Args`.
+        unsafe {
+            launch::run::<EXACT>(
+                t,
+                &args.comm,
+                #[inline(always)]
+                |t| Self::data(t, args),
+            )
+        }
+    }
+}
+
+impl<const N: usize, const EXACT: bool> Exchange<N, EXACT> {
+    /// Returns whether the rank has given up.
+    #[inline(always)]
+    unsafe fn data(t: Thread<'_>, args: &Args) -> bool {
         let rows = &args.rows;
         let (mut start, columns) = (t.block() * t.block_size(), rows.chunks.each * rows.columns);
         // SAFETY: the launch meets the conditions of `Args`, and each column is one thread's.
@@ -185,6 +226,7 @@ impl<const N: usize, const EXACT: bool> Kernel for Exchange<N, EXACT> {
                 lamport.reduce(column, own, NOBODY, rows.dtype, ReduceOp::Sum);
                 start += t.grid_size() * t.block_size();
             }
+            lamport.has_expired()
         }
     }
 }
@@ -215,7 +257,7 @@ impl Args {
 }
 
 /// Takes each of the cluster's rows from the source that `open` gives. `wait` waits for the
-/// previous launch.
+/// previous launch. Returns whether the rank has given up.
 ///
 /// # Safety
 /// The launch meets the conditions of `Rows`, and is staged if `FAST`. Every thread calls this.
@@ -224,7 +266,7 @@ unsafe fn normalise<const N: usize, const FAST: bool, S: Source<N, FAST>, T>(
     at: Place<'_, N, FAST>,
     wait: impl FnOnce() -> T,
     open: impl FnOnce(T) -> S,
-) {
+) -> bool {
     let chunks = at.rows.chunks;
     let mut row = Cursor::by_cluster(at.t);
     // SAFETY: all threads of a cluster take the same rows and the same steps in each.
@@ -252,7 +294,7 @@ unsafe fn normalise<const N: usize, const FAST: bool, S: Source<N, FAST>, T>(
 
             let next = row.next(chunks);
             if next.is_past_end(chunks) {
-                break;
+                return source.has_expired();
             }
             input = Input::new(at, next, S::READS_INPUT);
             epilogue.begin(next.in_message());

@@ -5,7 +5,16 @@ use crate::arch::target;
 use crate::float::{FloatType, Values, with_dtype};
 use crate::unroll::unroll;
 
-/// An operator. Values are combined in `f32`, in the order in which they are taken.
+/// An average sums 16-bit values at this scale. That is exact in `f32`, even for their subnormals,
+/// and lets 65,536 of the largest add up.
+const HALF_SCALE: f32 = 1.0 / (1 << 16) as f32;
+
+/// An average sums `f32` values as they are, and at this scale in the four spare places of the
+/// [`Values`]. Those serve where the first sum overflows.
+const SPARE_SCALE: f32 = 1.0 / (1 << 25) as f32;
+
+/// An operator. Values are combined in `f32`, in the order in which they are taken. An average of
+/// up to 65,536 finite values is finite.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum ReduceOp {
@@ -34,7 +43,7 @@ impl ReduceOp {
         packs: [Pack; N],
         count: u32,
     ) {
-        if self.adds() {
+        if self == Self::Sum {
             with_dtype!(dtype, |dtype| unroll!(k < N => {
                 if (k as u32) < count {
                     dtype.accumulate(folded, packs[k]);
@@ -43,17 +52,42 @@ impl ReduceOp {
         } else {
             unroll!(k < N => {
                 if (k as u32) < count {
-                    self.take_other(folded, dtype.widen(packs[k]));
+                    self.take_other(folded, dtype, packs[k], 1.0);
                 }
             });
         }
     }
 
-    /// The result for `world` ranks, before it is rounded to the element type.
+    /// [`take`](Self::take) for one pack, which in an average counts `weight` times.
     #[inline(always)]
-    pub fn finish(self, mut folded: Values, world: u32) -> Values {
+    pub fn take_weighted(self, folded: &mut Values, dtype: FloatType, pack: Pack, weight: f32) {
+        if self == Self::Sum {
+            self.take(folded, dtype, [pack], 1);
+        } else {
+            self.take_other(folded, dtype, pack, weight);
+        }
+    }
+
+    /// The scale at which a caller that adds 16-bit values by itself must do so.
+    #[inline(always)]
+    pub fn scale_of_halves(self) -> f32 {
+        if self == Self::Average { HALF_SCALE } else { 1.0 }
+    }
+
+    /// The result for `count` inputs, before it is rounded to the element type.
+    #[inline(always)]
+    pub fn finish(self, mut folded: Values, dtype: FloatType, count: u32) -> Values {
         if self == Self::Average {
-            unroll!(j < 8 => { folded[j] /= world as f32 });
+            let is_f32 = dtype == FloatType::F32;
+            unroll!(j < 4 => {
+                let overflowed = is_f32 & !folded[j].is_finite();
+                let sum = if overflowed { folded[j + 4] } else { folded[j] };
+                let scale = if overflowed { SPARE_SCALE } else if is_f32 { 1.0 } else { HALF_SCALE };
+                let mean = sum / (count as f32 * scale);
+                // The sum's roundings could carry a mean of the largest values past them.
+                folded[j] = if sum.is_finite() { mean.clamp(f32::MIN, f32::MAX) } else { mean };
+                folded[j + 4] /= count as f32 * HALF_SCALE;
+            });
         }
         folded
     }
@@ -64,8 +98,19 @@ impl ReduceOp {
     }
 
     #[inline(always)]
-    fn take_other(self, folded: &mut Values, values: Values) {
+    fn take_other(self, folded: &mut Values, dtype: FloatType, pack: Pack, weight: f32) {
+        let values = dtype.widen(pack);
         match self {
+            Self::Average => {
+                let is_f32 = dtype == FloatType::F32;
+                let (low, high) =
+                    if is_f32 { (1.0, SPARE_SCALE) } else { (HALF_SCALE, HALF_SCALE) };
+                unroll!(j < 4 => {
+                    let second = if is_f32 { values[j] } else { values[j + 4] };
+                    folded[j] = target::fma(values[j], weight * low, folded[j]);
+                    folded[j + 4] = target::fma(second, weight * high, folded[j + 4]);
+                });
+            }
             Self::Min => unroll!(j < 8 => { folded[j] = target::min(folded[j], values[j]) }),
             Self::Max => unroll!(j < 8 => { folded[j] = target::max(folded[j], values[j]) }),
             _ => unroll!(j < 8 => { folded[j] *= values[j] }),

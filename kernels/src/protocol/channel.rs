@@ -138,7 +138,8 @@ impl Step<'_> {
 }
 
 impl Schedule {
-    /// Runs a whole kernel: takes `program` through every step of the block's channels.
+    /// Takes `program` through every step of the block's channels. Returns whether the rank has
+    /// given up.
     ///
     /// A block that gives up raises no more flags, so no peer takes what it stored for data.
     ///
@@ -147,7 +148,7 @@ impl Schedule {
     /// a live communicator and `self` its channels, and the launch has whole warps and
     /// [`SHARED_BYTES`]. The program's steps are sound.
     #[inline(always)]
-    pub unsafe fn run(&self, t: Thread<'_>, comm: &DeviceComm, program: &impl Program) {
+    pub unsafe fn run(&self, t: Thread<'_>, comm: &DeviceComm, program: &impl Program) -> bool {
         // The next launch may touch the Lamport phase at once, so it must not overtake the last.
         t.wait_for_previous_launch();
         if comm.admit_early != 0 {
@@ -163,7 +164,7 @@ impl Schedule {
                     t.warp_barrier();
                     t.barrier();
                     if t.load_shared(EXPIRED) != 0 {
-                        return;
+                        return true;
                     }
                     let is_last = step.first >= last;
                     if is_last && channel + t.grid_size() >= self.channels {
@@ -184,6 +185,7 @@ impl Schedule {
                 }
             }
         }
+        false
     }
 
     /// Where a channel's area lies in a workspace.

@@ -1,5 +1,7 @@
 //! What a kernel knows about its communicator.
 
+use super::signature::Signature;
+use crate::span::Span;
 use crate::{Global, Pack, Thread};
 
 /// The largest number of ranks.
@@ -11,17 +13,20 @@ pub const NEAR: usize = 8;
 /// The number of a rank's [state words](super::phase).
 pub const STATE_WORDS: u32 = 16;
 
-/// The distance between them, which puts each on a cache line of its own.
+/// The distance between them, which puts each on a cache line of its own. The other line in that
+/// distance holds the words of a [launch's exit](super::launch) and the count of calls.
 pub const STATE_STRIDE_BYTES: u32 = 256;
 
 /// One rank's plain handle to the communicator's memory, which the host owns.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct DeviceComm {
+    /// It comes first, which keeps what the data blocks read together in the constant cache.
+    pub call: CallInfo,
     /// The first entries of `workspaces`, which a kernel for an exact world reads without a load.
     pub near: [Global<Pack>; NEAR],
-    /// Every rank's workspace, in rank order: its two Lamport buffers, and then its
-    /// [channels](super::channel).
+    /// Every rank's workspace, in rank order: its two Lamport buffers, its
+    /// [channels](super::channel), and the slots for [signatures](super::signature).
     pub workspaces: Global<u64>,
     /// This rank's workspace.
     pub own: Global<Pack>,
@@ -29,8 +34,8 @@ pub struct DeviceComm {
     pub multicast: Global<Pack>,
     /// The first of this rank's state words, in device memory.
     pub state: Global<u32>,
-    /// A word of host memory: 0, or 1 + the cause that the rank [gave up](super::wait::give_up)
-    /// for.
+    /// Four words of host memory. The first holds 0, or 1 + the cause that the rank [gave
+    /// up](super::wait::give_up) for.
     pub status: Global<u32>,
     /// At least a millisecond, and small enough to add to the clock.
     pub timeout_ns: u64,
@@ -43,9 +48,45 @@ pub struct DeviceComm {
     pub admit_early: u16,
     /// Non-zero if the workspaces are in host memory. No `EXACT` kernel may then be launched.
     pub over_host: u16,
+    /// What this launch has before its [signature block](super::launch). Working out either from
+    /// the grid would take a register.
+    pub data_blocks: u32,
+    pub data_clusters: u32,
+}
+
+/// What a launch knows of the call that it belongs to.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct CallInfo {
+    pub signature: Signature,
+    /// All that the call writes, in this launch or another. Addresses and sizes may be odd.
+    pub outputs: [Span; 2],
+    /// Where the slots for signatures start in a workspace.
+    pub slots_packs: u32,
+    /// 1 in the call's one launch that compares the signatures, and 0 in any other.
+    pub compares: u32,
+    /// Of the signature.
+    pub digest: u32,
 }
 
 impl DeviceComm {
+    #[inline(always)]
+    pub fn exit_word(&self, index: u32) -> Global<u32> {
+        self.state_word(index).at(32)
+    }
+
+    /// Non-zero while a warp of a failed launch has taken on poisoning the outputs.
+    #[inline(always)]
+    pub fn election_word(&self) -> Global<u32> {
+        self.exit_word(0).at(8)
+    }
+
+    /// The number of signatures that the rank has sent. It may wrap.
+    #[inline(always)]
+    pub fn calls_word(&self) -> Global<u32> {
+        self.exit_word(1).at(8)
+    }
+
     #[inline(always)]
     pub fn state_word(&self, index: u32) -> Global<u32> {
         self.state.at((index * (STATE_STRIDE_BYTES / 4)).into())

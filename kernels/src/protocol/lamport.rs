@@ -278,7 +278,7 @@ impl<'a, const N: usize, const EXACT: bool> Lamport<'a, N, EXACT> {
             let packs = unsafe { self.take_batch(self.slot(column, 0), first, own, except) };
             op.take(&mut folded, dtype, packs, self.ranks.world() - first);
         }
-        dtype.narrow(op.finish(folded, self.ranks.world()))
+        dtype.narrow(op.finish(folded, dtype, self.ranks.world()))
     }
 
     /// Whether this thread sends and takes data at this step.

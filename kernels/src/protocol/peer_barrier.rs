@@ -1,7 +1,7 @@
 //! Peer barriers: ranks tell each other where their buffers are, and later that they are done with
 //! them.
 //!
-//! Each [channel's](super::channel) area has a *header* from every rank: seven 64-bit words, each
+//! Each [channel's](super::channel) area has a *header* from every rank: eight 64-bit words, each
 //! half data and half the barrier's number. So a word is its own flag, and the header needs no
 //! fence. The last word is the *done flag*. Barriers are counted apart from the channel's steps,
 //! and every one writes every word, so an old word always has the number before.
@@ -28,11 +28,25 @@
 //! So it first *revokes* its done flag, and fences. The peer looks at that word after its own
 //! loads, and gives up too. If it has stored to other ranks, it looks before it sets any flag. No
 //! fence lies between those loads and the look, so this too rests on the second property. A rank
-//! that gives up before it has set its flag has nothing to revoke, and its peers time out.
+//! that gives up before it has set its flag revokes it too, so that a peer which comes later takes
+//! the header for absent, and leaves the buffers alone.
+//!
+//! That can overwrite the done flag of the barrier before, which a slow peer has yet to see. A rank
+//! begins a barrier only after the one before has closed well, so the next number stands for done.
+//!
+//! A header whose terms differ also counts as absent. The launch's [signature](super::signature)
+//! differs then too, and its comparison ends the wait.
+//!
+//! # Late stores
+//!
+//! A peer that is still storing to this rank's output would overwrite the poison of a failed call.
+//! So a block that gives up waits [`STORES_NS`] more for the peers' flags. A peer that is stalled
+//! for longer, or that saw the header just before it was revoked, can still store. So the host
+//! keeps reporting the failure until no peer can run.
 
 use super::channel::{FLAG_PACKS, Schedule};
 use super::device_comm::{DeviceComm, MAX_WORLD, STATE_WORDS};
-use super::wait::{self, Deadline, FAILED, MISMATCH};
+use super::wait::{self, Deadline, FAILED};
 use crate::unroll::strided;
 use crate::{Global, Pack, Shared, Thread};
 
@@ -42,9 +56,14 @@ pub const HEADER_PACKS: u32 = 4;
 /// The shared memory that a peer barrier takes, from offset 0.
 pub const SHARED_BYTES: u32 = 24 * MAX_WORLD as u32 + 128;
 
-/// The words of a header: the input's address, the output's, the signature, and the done flag.
-const SIGNATURE: u32 = 4;
-const DONE_FLAG: u32 = 6;
+/// How long a block that has given up waits for peers that may be storing to its output.
+pub const STORES_NS: u64 = 50_000_000;
+
+/// The words of a header: the input's address, the output's, the terms, a digest of the call's
+/// signature, and the done flag.
+const TERMS: u32 = 4;
+const DIGEST: u32 = 6;
+const DONE_FLAG: u32 = 7;
 
 /// What a done flag says.
 const DONE: u32 = 0;
@@ -65,7 +84,7 @@ pub struct Header {
     pub input: Global<Pack>,
     pub output: Global<Pack>,
     /// All that the ranks must agree on before they touch each other's buffers.
-    pub signature: u64,
+    pub terms: u64,
 }
 
 /// One block's peer barrier on one channel.
@@ -79,8 +98,7 @@ pub struct PeerBarrier<'a> {
 }
 
 impl<'a> PeerBarrier<'a> {
-    /// Swaps headers with every peer. If that fails, or their signatures differ, the rank has given
-    /// up and the block must end.
+    /// Swaps headers with every peer. If that fails, the rank has given up and the block must end.
     ///
     /// # Safety
     /// The whole block makes this call, after the previous launch has ended and any earlier peer
@@ -93,11 +111,13 @@ impl<'a> PeerBarrier<'a> {
         comm: &'a DeviceComm,
         schedule: &Schedule,
         channel: u32,
-        Header { input, output, signature }: Header,
+        Header { input, output, terms }: Header,
     ) -> Option<Self> {
-        let word_of_header = |word: u32| {
+        let digest = comm.call.digest;
+        let word_of_header = move |word: u32| {
             let addresses = if word < 2 { input.address() } else { output.address() };
-            (if word < SIGNATURE { addresses } else { signature } >> (word % 2 * 32)) as u32
+            let half = (if word < TERMS { addresses } else { terms } >> (word % 2 * 32)) as u32;
+            if word == DIGEST { digest } else { half }
         };
         let (count, is_first) = (schedule.counts.at(channel.into()), channel == t.block());
         let headers_packs = schedule.area_packs(channel) + FLAG_PACKS;
@@ -105,7 +125,8 @@ impl<'a> PeerBarrier<'a> {
         unsafe {
             let this = Self { t, comm, count, number: t.load(count), headers_packs };
             let state: u32 = t.load_relaxed(comm.state_word(t.block() % STATE_WORDS));
-            let mut is_well = state & FAILED == 0;
+            let has_sent = state & FAILED == 0;
+            let mut is_well = has_sent;
             // A block that goes on to another peer barrier has left both words clear.
             if (t.index() < 2) & is_first {
                 t.store_shared(EXPIRED.at(t.index()), 0);
@@ -124,18 +145,19 @@ impl<'a> PeerBarrier<'a> {
             t.barrier();
             for (peer, word) in items().map(|item| (item / 8, item % 8)) {
                 let mut value = word_of_header(word);
-                if is_well & (word < DONE_FLAG) & (peer != comm.rank) {
-                    match this.wait_for(peer, word) {
-                        Some(theirs) if (word < SIGNATURE) | (theirs == value) => value = theirs,
-                        Some(_) => {
-                            wait::give_up(t, comm, MISMATCH + peer);
-                            is_well = false;
-                        }
+                if is_well & (peer != comm.rank) {
+                    let accepts = |stamped| match word {
+                        DONE_FLAG => stamped != this.stamp(REVOKED),
+                        TERMS.. => stamped == this.stamp(value),
+                        _ => this.is_current(stamped),
+                    };
+                    match this.wait_for(peer, word, accepts) {
+                        Some(theirs) => value = theirs as u32,
                         None => is_well = false,
                     }
                 }
-                if word < SIGNATURE {
-                    t.store_shared(ADDRESSES.at(SIGNATURE * peer + word), value);
+                if word < TERMS {
+                    t.store_shared(ADDRESSES.at(TERMS * peer + word), value);
                 }
             }
             if !is_well {
@@ -144,7 +166,17 @@ impl<'a> PeerBarrier<'a> {
             // Lanes leave a poll one by one, and would run all that follows one by one.
             t.warp_barrier();
             t.barrier();
-            (t.load_shared(EXPIRED) == 0).then_some(this)
+            let is_open = t.load_shared(EXPIRED) == 0;
+            // Where this thread sent nothing, the header is incomplete and needs no revoking.
+            if has_sent & !is_open {
+                for (peer, word) in items().map(|item| (item / 8, item % 8)) {
+                    if (word == 0) & (peer != comm.rank) {
+                        t.store_relaxed(this.word_at(peer, DONE_FLAG), this.stamp(REVOKED));
+                        t.fence();
+                    }
+                }
+            }
+            is_open.then_some(this)
         }
     }
 
@@ -195,19 +227,29 @@ impl<'a> PeerBarrier<'a> {
                 t.store(self.count, self.number.wrapping_add(1));
             }
             for peer in peers() {
-                if self.wait_for(peer, DONE_FLAG) != Some(DONE) {
+                if self
+                    .wait_for(peer, DONE_FLAG, |flag| self.is_flag_set(flag))
+                    .is_none_or(|flag| flag == self.stamp(REVOKED))
+                {
                     wait::give_up(t, comm, peer);
                     t.store_shared(EXPIRED, 1);
                 }
             }
             t.warp_barrier();
             t.barrier();
-            if t.load_shared(EXPIRED) == 0 {
+            if (t.load_shared(EXPIRED) == 0) & (word == DONE) {
                 return Some(());
             }
             for peer in peers() {
                 t.store_relaxed(self.word_at(peer, DONE_FLAG), self.stamp(REVOKED));
                 t.fence();
+            }
+            let deadline = t.clock_ns() + if has_stored_to_peers { STORES_NS } else { 0 };
+            for peer in peers() {
+                let flag = self.word(comm.own, peer, DONE_FLAG);
+                while !self.is_flag_set(t.load_acquire(flag)) && t.clock_ns() < deadline {
+                    t.idle(deadline);
+                }
             }
             None
         }
@@ -216,6 +258,17 @@ impl<'a> PeerBarrier<'a> {
     #[inline(always)]
     fn stamp(&self, data: u32) -> u64 {
         u64::from(self.number) << 32 | u64::from(data)
+    }
+
+    #[inline(always)]
+    fn is_current(&self, stamped: u64) -> bool {
+        (stamped >> 32) as u32 == self.number
+    }
+
+    /// Whether a done flag is of this barrier or the next.
+    #[inline(always)]
+    fn is_flag_set(&self, stamped: u64) -> bool {
+        ((stamped >> 32) as u32).wrapping_sub(self.number) < 2
     }
 
     /// A word of this rank's header in the workspace of `peer`.
@@ -232,14 +285,14 @@ impl<'a> PeerBarrier<'a> {
     }
 
     #[inline(always)]
-    unsafe fn wait_for(&self, peer: u32, word: u32) -> Option<u32> {
+    unsafe fn wait_for(&self, peer: u32, word: u32, accepts: impl Fn(u64) -> bool) -> Option<u64> {
         let mut deadline = Deadline::default();
         loop {
             // SAFETY: the area has a header from every rank, and the communicator is live.
             unsafe {
                 let stamped = self.t.load_acquire(self.word(self.comm.own, peer, word));
-                if (stamped >> 32) as u32 == self.number {
-                    return Some(stamped as u32);
+                if accepts(stamped) {
+                    return Some(stamped);
                 }
                 if deadline.has_expired(self.t, self.comm, || peer) {
                     return None;

@@ -73,6 +73,7 @@ impl PhaseRead {
             }
             if t.index() == 0 {
                 let workspaces = comm.near[0].address() ^ comm.near[6].address();
+                let arguments = arguments ^ comm.near[2].address() as u32;
                 t.store_shared(SINK, arguments ^ comm.rank ^ workspaces as u32);
             }
             t.wait_for_previous_launch();

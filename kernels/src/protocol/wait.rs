@@ -2,7 +2,7 @@
 
 use super::device_comm::{DeviceComm, STATE_WORDS};
 use crate::Thread;
-use crate::arch::target::POLLS_PER_CLOCK_READ;
+use crate::arch::target::{POLLS_PER_CLOCK_READ, no_unroll, opaque};
 
 /// The lowest bit of each of a rank's state words: a wait has expired, and only a reset clears it.
 ///
@@ -10,18 +10,28 @@ use crate::arch::target::POLLS_PER_CLOCK_READ;
 pub const FAILED: u32 = 1;
 
 /// A *cause* of giving up is the rank that was waited for, or one of the following. To this one is
-/// added a rank that made another call than this one.
+/// added a rank that made another call, and 256 times the position where the signatures differ.
 pub const MISMATCH: u32 = 1 << 16;
 /// The host asked for it.
 pub const ABORTED: u32 = 2 << 16;
 /// To this is added a rank on another machine that gave up.
 pub const ELSEWHERE: u32 = 3 << 16;
-/// A rank on another machine made another call.
+/// To this is added a rank on another machine that made another call.
 pub const MISMATCH_ELSEWHERE: u32 = 4 << 16;
 /// The library between the machines took too long.
 pub const STALLED: u32 = 5 << 16;
 /// To this is added that library's error code.
 pub const BROKEN: u32 = 6 << 16;
+/// To this is added a rank that has left the group.
+pub const LOST: u32 = 7 << 16;
+
+/// In the word after the status, the host puts 1 + the first peer that has left the group.
+///
+/// That is no failure yet: the peer may have finished the call that this rank is still in. But then
+/// it had every rank's signature, so all have begun that call, and its waits are short.
+pub const LOST_WORD: usize = 1;
+/// How long a wait goes on once a peer has left.
+const LOST_GRACE_NS: u64 = 1_000_000_000;
 
 /// The deadline of one wait. It is set when the wait turns out to be long, so that a short wait
 /// never reads the clock.
@@ -54,10 +64,14 @@ impl Deadline {
             return false;
         }
         core::hint::cold_path();
-        let now = t.clock_ns();
-        self.0 = if self.0 == POLLS { now + comm.timeout_ns } else { self.0 } & !POLLS;
         // SAFETY: the state and status words live as long as the communicator.
         unsafe {
+            // It is loaded twice, because the tightest kernels have no register to keep it in.
+            let lost = || t.load_relaxed(comm.status.at(LOST_WORD as u64));
+            let patience = if lost() != 0 { LOST_GRACE_NS } else { comm.timeout_ns };
+            let now = t.clock_ns();
+            let is_sooner = (self.0 == POLLS) | (now + patience < self.0);
+            self.0 = if is_sooner { now + patience } else { self.0 } & !POLLS;
             // One expiry ends all of the rank's waits, or each would take a timeout of its own.
             if t.load_relaxed(comm.state_word(t.block() % STATE_WORDS)) & FAILED != 0 {
                 return true;
@@ -65,13 +79,28 @@ impl Deadline {
             // The host ends a wait by giving the cause itself.
             let status = t.load_relaxed(comm.status);
             if (status != 0) | (now >= self.0) {
-                give_up(t, comm, if status != 0 { status - 1 } else { missing() });
+                let mut cause = status.wrapping_sub(1);
+                if status == 0 {
+                    cause = lost().checked_sub(1).map_or_else(missing, |peer| LOST + peer);
+                }
+                give_up(t, comm, cause);
                 return true;
             }
         }
         t.idle(self.0);
         false
     }
+}
+
+/// `start..end`, for a cold loop that neither LLVM nor `ptxas` is to unroll.
+#[inline(always)]
+pub(super) fn rolled(mut start: u32, end: u32) -> impl Iterator<Item = u32> {
+    core::iter::from_fn(move || {
+        no_unroll();
+        let current = start;
+        start = opaque(start + 1);
+        (current < end).then_some(current)
+    })
 }
 
 /// Marks the rank as failed. The first thread to do so tells the host the `cause`.
@@ -85,7 +114,7 @@ pub unsafe fn give_up(t: Thread<'_>, comm: &DeviceComm, cause: u32) {
         if t.fetch_or(comm.state, FAILED) & FAILED == 0 {
             t.store_relaxed(comm.status, 1 + cause);
             // This wipes out the round, which no block uses once it has seen the bit.
-            for word in 1..STATE_WORDS {
+            for word in rolled(1, STATE_WORDS) {
                 t.store_relaxed(comm.state_word(word), FAILED);
             }
         }

@@ -20,9 +20,9 @@ pub fn all_reduce<T: Float>(method: Method, inputs: &[Vec<T>]) -> Vec<T> {
         (Some(wire), _) => panic!("{wire:?} has no reference"),
         (None, Some(codec)) => tiles::all_reduce(codec, inputs, divisor),
         (None, None) => match method.algorithm {
-            Algorithm::Ring => routes::ring(method.op, inputs, divisor),
-            Algorithm::Tree => routes::tree(method.op, inputs, method.group_size, divisor),
-            _ => fold(method.op, inputs, divisor),
+            Algorithm::Ring => routes::ring(method.op, inputs),
+            Algorithm::Tree => routes::tree(method.op, inputs, method.group_size),
+            _ => fold(method.op, &Vec::from_iter(inputs.iter().map(|input| (&input[..], 1)))),
         },
     }
 }
@@ -37,21 +37,24 @@ pub fn convert<T: Float, U: Float>(values: &[T]) -> Vec<U> {
     values.iter().map(|value| U::narrow(value.widen())).collect()
 }
 
-/// In rank order, in `f32`, rounded once.
-fn fold<T: Float>(op: Op, inputs: &[Vec<T>], divisor: f32) -> Vec<T> {
+/// In order, in `f32`, rounded once. Each input comes with the number of ranks that it stands for.
+fn fold<T: Float>(op: Op, inputs: &[(&[T], usize)]) -> Vec<T> {
+    let ranks = inputs.iter().map(|(_, ranks)| ranks).sum::<usize>() as f32;
     let element = |i: usize| {
-        let mut total = inputs[0][i].widen();
-        for input in &inputs[1..] {
-            total = combine(op, total, input[i].widen());
+        let values = inputs.iter().map(|(input, ranks)| (input[i].widen(), *ranks as f32));
+        let sum = |scale: f32| values.clone().fold(-0.0, |sum, (x, n)| x.mul_add(n * scale, sum));
+        match op {
+            Op::Average if sum(1.0).is_finite() => sum(1.0) / ranks,
+            Op::Average => sum(1.0 / 256.0) / ranks * 256.0,
+            _ => values.clone().map(|(x, _)| x).reduce(|a, b| combine(op, a, b)).unwrap(),
         }
-        T::narrow(total / divisor)
     };
-    (0..inputs[0].len()).map(element).collect()
+    (0..inputs[0].0.len()).map(element).map(T::narrow).collect()
 }
 
 fn combine(op: Op, a: f32, b: f32) -> f32 {
     match op {
-        Op::Sum | Op::Average => a + b,
+        Op::Sum => a + b,
         Op::Product => a * b,
         _ if a.is_nan() || b.is_nan() => f32::NAN,
         Op::Min => std::cmp::min_by(a, b, f32::total_cmp),

@@ -63,13 +63,15 @@ pub fn decode<T: Float>(codec: Codec, bytes: &[u8], len: usize) -> Vec<T> {
 
 /// What the owners encode: the ranks' values, each through the codec, summed in rank order.
 pub fn total<T: Float>(codec: Codec, inputs: &[Vec<T>]) -> Vec<f32> {
-    let received = |input: &Vec<T>| {
-        through::<T>(codec, &input.iter().map(|value| value.widen()).collect::<Vec<_>>())
-    };
-    let mut total = received(&inputs[0]);
-    for input in &inputs[1..] {
-        for (total, value) in total.iter_mut().zip(received(input)) {
-            *total += value;
+    scaled_total(codec, inputs, 1.0)
+}
+
+fn scaled_total<T: Float>(codec: Codec, inputs: &[Vec<T>], scale: f32) -> Vec<f32> {
+    let mut total = vec![-0.0; inputs[0].len()];
+    for input in inputs {
+        let values = Vec::from_iter(input.iter().map(|value| value.widen()));
+        for (total, value) in total.iter_mut().zip(through::<T>(codec, &values)) {
+            *total += value * scale;
         }
     }
     total
@@ -77,7 +79,10 @@ pub fn total<T: Float>(codec: Codec, inputs: &[Vec<T>]) -> Vec<f32> {
 
 /// The quantized all-reduce. `divisor` is 1 for a sum, and the number of ranks for an average.
 pub fn all_reduce<T: Float>(codec: Codec, inputs: &[Vec<T>], divisor: f32) -> Vec<T> {
-    let total: Vec<_> = total(codec, inputs).iter().map(|total| total / divisor).collect();
+    // An average's sum must not overflow.
+    let scale = if divisor > 1.0 { 1.0 / 256.0 } else { 1.0 };
+    let total = scaled_total(codec, inputs, scale);
+    let total = Vec::from_iter(total.iter().map(|total| total / (divisor * scale)));
     through::<T>(codec, &total).into_iter().map(T::narrow).collect()
 }
 

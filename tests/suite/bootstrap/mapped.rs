@@ -10,7 +10,7 @@ use rankfold::{
     Algorithm, Buffer, Communicator, CommunicatorBuilder, Device, Emulator, Error, Graph, Link,
     Mapping, Op, Queue,
 };
-use rankfold_tests::backend::builder;
+use rankfold_tests::backend::{builder, signature_bytes};
 use rankfold_tests::data::Type;
 use rankfold_tests::norm_call::{Form, Norm};
 use rankfold_tests::on_both;
@@ -79,7 +79,7 @@ on_both! {
 
         let mut lonely = ranks[2].queue().zeros::<f32>(8).unwrap();
         ranks[2].all_reduce_in_place(&mut lonely, Op::Sum).unwrap();
-        assert!(matches!(lonely.to_vec(), Err(Error::Timeout { rank: 2, peer: 0, .. })));
+        assert!(matches!(lonely.to_vec(), Err(Error::Timeout { rank: 2, peer: 0 | 1 | 3, .. })));
         assert_refused(Communicator::reset_all(&mut ranks), "of one group");
         thread::scope(|scope| ranks.iter_mut().for_each(|comm| drop(scope.spawn(|| comm.reset().unwrap()))));
         script::run(&mut ranks, steps.as_flattened(), 2);
@@ -183,7 +183,7 @@ fn one_multicast_store_replaces_those_to_each_peer() {
             reduce_once(&mut ranks, &vec![vec![1.0f32; 1024]; 4], algorithm),
             [[4.0; 1024]; 4]
         );
-        assert_eq!(emulator.peer_bytes() - before, messages * 4096);
+        assert_eq!(emulator.peer_bytes() - before, messages * 4096 + signature_bytes(4));
     }
 }
 
@@ -208,7 +208,7 @@ fn all_gather_and_barrier_work_over_multicast() {
             let before = emulator.peer_bytes();
             script::run(&mut ranks, &[gather(4, 1024)], 1);
             // Each rank stores its part once, at twice its size.
-            assert_eq!(emulator.peer_bytes() - before, 4 * 2 * 4096);
+            assert_eq!(emulator.peer_bytes() - before, 4 * 2 * 4096 + signature_bytes(4));
         }
     }
 }

@@ -150,9 +150,9 @@ fn a_killed_rank_gives_every_other_an_error_gpu() {
         let mut script = RankScript::across(MACHINES, &comm, &[sum(LEN)]);
         let (error, took) = call_until_killed(&mut comm, &mut script, me, 3);
         println!("after {took:?}: {error}");
-        assert!(matches!(error, Error::Timeout { .. } | Error::OtherMachine { .. }));
-        assert!(took < 5 * TIMEOUT);
-        assert_error!(comm.barrier(), Error::Timeout { .. } | Error::OtherMachine { .. });
+        assert!(error.kind() == rankfold::ErrorKind::Peer && took < 5 * TIMEOUT);
+        assert!(me.rank != 2 || matches!(error, Error::RankLost { rank: 3, .. }), "{error}");
+        assert_eq!(comm.barrier().unwrap_err().to_string(), error.to_string());
         drop(comm);
         println!("dropped");
         queue.synchronize().unwrap();
@@ -201,7 +201,7 @@ fn a_blocking_nccl_is_refused_on_every_rank_gpu() {
 #[test]
 fn a_missing_library_and_a_mismatch_between_machines_reach_every_rank_gpu() {
     on_two_machines(2, |me| {
-        let (queue, builder) = (queue(Backend::Gpu, me), patient().checking(true));
+        let (queue, builder) = (queue(Backend::Gpu, me), patient());
         let missing = builder.clone().nccl_library("/nonexistent");
         let text = assert_error!(join_through(&missing, &queue, me), Error::NoNccl { .. });
         assert!(text.contains("libnccl2") && text.contains("/nonexistent"), "{text}");
@@ -209,20 +209,17 @@ fn a_missing_library_and_a_mismatch_between_machines_reach_every_rank_gpu() {
         let text = assert_error!(outcome, Error::NoNccl { .. } | Error::PeerFailed { peer: 3, .. });
         assert!(text.contains("libnccl2"), "{text}");
 
-        let builder = builder.timeout(Duration::from_secs(5));
-        let mut comm = join_through(&builder, &queue, me).unwrap();
-        run(&mut comm, me, "calls that agree", Data::Integers, &[sum(LEN), broadcast(3, 0)]);
-        let mut script = RankScript::across(MACHINES, &comm, &[sum(1024 << (me.rank / 2))]);
-        me.barrier();
-        let outcome = script.call(&mut comm);
-        let text = assert_error!(outcome, Error::Mismatch { .. } | Error::OtherMachine { .. });
-        println!("{text}");
-        // The first rank to see it breaks its rail off, and its peer may notice that instead.
-        let named = me.all_gather(&[text.contains("different call").into()]).concat();
-        assert!(named.contains(&1), "no rank named the mismatch");
-        drop(comm);
-        println!("dropped");
-        // It checks the guards and the input. NCCL may have written within the output.
-        script.is_untouched();
+        // Whole machines differ, and then one rank of a machine.
+        for odd in [2..4, 3..4] {
+            let mut comm = join_through(&builder, &queue, me).unwrap();
+            run(&mut comm, me, "calls that agree", Data::Integers, &[sum(LEN), broadcast(3, 0)]);
+            let (is_odd, len) = (odd.contains(&me.rank), 1024 << u32::from(odd.contains(&me.rank)));
+            let mut script = RankScript::across(MACHINES, &comm, &[sum(len)]);
+            me.barrier();
+            assert_error!(script.call(&mut comm), Error::Mismatch { peer, .. } if odd.contains(peer) != is_odd);
+            assert_error!(queue.synchronize(), Error::Mismatch { .. });
+            drop(comm);
+            assert!(script.is_poisoned());
+        }
     });
 }

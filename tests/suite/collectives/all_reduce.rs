@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 use rankfold::{Algorithm, Communicator, Emulator, Op, Queue, Schedule, f16};
-use rankfold_tests::backend::{Backend, builder};
+use rankfold_tests::backend::{Backend, builder, signature_bytes};
 use rankfold_tests::data::{Float, Type};
 use rankfold_tests::kernels::Staller;
 use rankfold_tests::property::{check, schedules, sum_step, workspaces};
@@ -238,7 +238,8 @@ fn the_bytes_between_ranks_are_those_of_the_algorithm() {
         for (algorithm, expected) in ALGORITHMS.into_iter().zip(expected) {
             let before = emulator.peer_bytes();
             reduce_once(&mut ranks, &inputs, algorithm);
-            assert_eq!(emulator.peer_bytes() - before, expected, "{algorithm:?}, {world} ranks");
+            let data = emulator.peer_bytes() - before - signature_bytes(world);
+            assert_eq!(data, expected, "{algorithm:?}, {world} ranks");
         }
     }
 }

@@ -86,6 +86,31 @@ on_both! {
         assert_gives::<f32>(&mut ranks, Op::Product, &[([1e30, 1e30, 1e-30], INF), ([tiny, 0.25, 2.0], tiny / 2.0)]);
     }
 
+    fn an_average_of_finite_values_is_finite_under_every_algorithm(backend) {
+        fn assert_keeps<T: Float>(ranks: &mut [Communicator], methods: &[Method], value: f32, error: f32) {
+            for (method, value) in methods.iter().flat_map(|&method| [value, -value].map(|x| (method, T::narrow(x)))) {
+                let inputs = vec![vec![value; 43]; ranks.len()];
+                let means = reduce_once(ranks, &inputs, Method { op: Op::Average, ..method }).concat();
+                let is_near = |mean: &T| (mean.widen() / value.widen() - 1.0).abs() <= error;
+                assert!(means.iter().all(is_near), "{method:?} of {value:?} on {} ranks: {means:?}", ranks.len());
+            }
+        }
+        use rankfold::Algorithm::{Pull, Ring, Tree};
+        let methods = [&Method::EXACT[..], &[Pull, Ring, Tree].map(Method::from)].concat();
+        let with_codec = [&methods[..], &[rankfold::Codec::Q8.into()]].concat();
+        for world in [3, 8] {
+            let ranks = &mut backend.group(world);
+            assert_keeps::<f16>(ranks, &with_codec, 10_000.0, 0.0);
+            assert_keeps::<f16>(ranks, &with_codec, f16::MAX.to_f32(), 0.0);
+            assert_keeps::<bf16>(ranks, &with_codec, bf16::MAX.to_f32(), 0.0);
+            // Each of the sum's roundings can move the mean by half a place.
+            assert_keeps::<f32>(ranks, &methods, 1e38, world as f32 * f32::EPSILON);
+            assert_keeps::<f32>(ranks, &methods, f32::MAX, world as f32 * f32::EPSILON);
+        }
+        let (ranks, half) = (&mut backend.group(3), 2f32.powi(127));
+        assert_gives::<f32>(ranks, Op::Average, &[([half, half, -half / 2.0], half / 2.0), ([half, half, -INF], -INF)]);
+    }
+
     fn an_average_divides_the_f32_sum_and_rounds_once(backend) {
         let mut ranks = backend.group(3);
         assert_gives_in_any_type(&mut ranks, Op::Average, &[([-0.0; 3], -0.0), ([-0.0, 0.0, -0.0], 0.0), ([1.0, 2.0, 6.0], 3.0)]);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use rankfold::{
     Algorithm, Codec, Communicator, Emulator, Error, Link, Op, RmsNorm, Schedule, Wire, bf16, f16,
 };
-use rankfold_tests::backend::{Backend, builder, smallest_workspace};
+use rankfold_tests::backend::{Backend, builder, signature_bytes, smallest_workspace};
 use rankfold_tests::data::{Float, Type, normal};
 use rankfold_tests::method::{Method, OPS, wires};
 use rankfold_tests::reference::accuracy::{assert_sum_bound, snr};
@@ -371,7 +371,7 @@ fn each_tile_crosses_to_its_owner_and_back_and_little_else_does() {
         for (method, tile_bytes) in plain.into_iter().chain([narrowed]) {
             let before = emulator.peer_bytes();
             reduce_once::<f32>(&mut ranks, &inputs, method);
-            let sent = (emulator.peer_bytes() - before) as usize;
+            let sent = (emulator.peer_bytes() - before - signature_bytes(world as u64)) as usize;
             // Over all ranks, each of which sends 2(W-1)/W times the encoded size.
             let data = 2 * (world - 1) * TILES * tile_bytes;
             // Flags may add a hundredth, and one tile too many would add more.

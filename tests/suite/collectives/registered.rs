@@ -76,8 +76,8 @@ struct Terms {
 
 const USUAL: Terms = Terms { len: 64, offset: 0, op: Op::Sum, in_place: false, registered: true };
 
-/// Makes each rank's call, and checks after a reset that no buffer was written, in or out of
-/// bounds.
+/// Makes each rank's call, and checks after a reset that the output is poisoned, and that nothing
+/// else was written.
 fn disagree(ranks: &mut [Communicator], terms: &[Terms]) -> Vec<Result<()>> {
     let buffers = |(comm, terms): (&Communicator, &Terms)| {
         let place = |()| match terms.registered {
@@ -96,7 +96,10 @@ fn disagree(ranks: &mut [Communicator], terms: &[Terms]) -> Vec<Result<()>> {
     }
     let outcomes = outcomes(ranks);
     assert_recovers(ranks);
-    assert!(buffers.iter().flatten().all(Guarded::is_untouched), "{terms:?}");
+    for ([input, output], terms) in buffers.iter().zip(terms) {
+        let (written, other) = if terms.in_place { (input, output) } else { (output, input) };
+        assert!(written.is_poisoned(0..terms.len) && other.is_untouched(), "{terms:?}");
+    }
     outcomes
 }
 
@@ -122,7 +125,7 @@ on_both! {
         );
     }
 
-    fn calls_that_differ_are_a_mismatch_and_write_nothing(backend) {
+    fn calls_that_differ_are_a_mismatch_and_touch_no_peer_s_buffer(backend) {
         let mut ranks = group(backend, 3, "one-shot", LONG);
         for odd in [
             Terms { len: 68, ..USUAL },
@@ -155,7 +158,7 @@ on_both! {
         for odd in [Terms { len: 20_000, ..USUAL }, Terms { registered: false, ..USUAL }] {
             for outcome in disagree(&mut ranks, &[USUAL, odd]) {
                 assert!(
-                    matches!(outcome, Err(Error::Mismatch { .. } | Error::Timeout { .. })),
+                    matches!(outcome, Err(Error::Mismatch { .. })),
                     "{odd:?}: {outcome:?}"
                 );
             }
@@ -185,7 +188,7 @@ on_both! {
         outputs.iter().for_each(|output| assert_eq!(output.to_vec().unwrap(), [4.0; 3000]));
     }
 
-    /// The late rank finds the header of the one that gave up, and follows its addresses.
+    /// The late rank finds the header of the one that gave up, with its addresses.
     fn a_buffer_dropped_after_a_timeout_outlives_a_late_peer(backend) {
         for drops_rank in [false, true] {
             let mut ranks = group(backend, 2, "two-shot", SHORT);
@@ -200,8 +203,9 @@ on_both! {
 
             late.all_reduce_in_place(&mut b, PULL).unwrap();
             assert_eq!(blame(&b.to_vec()), (1, 0));
-            if let Some(early) = early {
-                assert_recovers(&mut [early, late]);
+            match early {
+                Some(early) => assert_recovers(&mut [early, late]),
+                None => drop(late),
             }
             assert_eq!(fresh.to_vec().unwrap(), [0.0; 3000]);
         }

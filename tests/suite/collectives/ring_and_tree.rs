@@ -98,10 +98,10 @@ on_both! {
         // The chunks of 5 elements have 1, 2 and 2, and those of 2 have 0, 1 and 1.
         assert_gives(&mut ranks, ring, &[2048.0, 1.0, 1.0], &[2048.0, 2050.0, 2050.0, 2048.0, 2048.0]);
         assert_gives(&mut ranks, ring, &[2048.0, 1.0, 1.0], &[2050.0, 2048.0]);
-        // Only the last hop's sum is divided before it is rounded.
+        // Each hop passes on a mean, where the sum would overflow.
         let average = Method { op: Op::Average, ..ring };
         assert_gives(&mut ranks, average, &[30_000.0; 3], &[30_000.0; 3]);
-        assert_gives(&mut ranks, average, &[60_000.0; 3], &[f32::INFINITY; 3]);
+        assert_gives(&mut ranks, average, &[60_000.0; 3], &[60_000.0; 3]);
     }
 
     fn a_tree_rounds_each_group_and_then_their_fold(backend) {
@@ -112,7 +112,7 @@ on_both! {
         assert_gives(&mut ranks, Algorithm::Tree.into(), &[2048.0, 1.0, 1.0, 1.0], &[2050.0]);
         let average = |size| Method { op: Op::Average, ..Method::grouped(size) };
         assert_gives(&mut ranks, average(2), &[30_000.0; 4], &[30_000.0]);
-        assert_gives(&mut ranks, average(3), &[30_000.0; 4], &[f32::INFINITY]);
+        assert_gives(&mut ranks, average(3), &[30_000.0; 4], &[30_000.0]);
     }
 
     fn options_that_do_not_fit_are_refused(backend) {

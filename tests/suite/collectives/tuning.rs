@@ -89,6 +89,18 @@ fn a_file_of_version_1_still_loads_and_means_the_same() {
 }
 
 #[test]
+fn a_byte_order_mark_changes_nothing() {
+    let (marked, folder) = (format!("\u{FEFF}{VERSION_1}"), tempfile::tempdir().unwrap());
+    let tuning: Tuning = VERSION_1.parse().unwrap();
+    assert_eq!(marked.parse::<Tuning>().unwrap(), tuning);
+    let utf_16 = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [utf_16, marked.into_bytes()] {
+        fs::write(folder.path().join("table.json"), bytes).unwrap();
+        assert_eq!(Tuning::load(folder.path().join("table.json")).unwrap(), tuning);
+    }
+}
+
+#[test]
 fn a_file_cut_short_at_any_byte_is_refused() {
     for len in 0..VERSION_1.trim_end().len() {
         assert_damaged(VERSION_1[..len].parse(), "EOF while parsing");

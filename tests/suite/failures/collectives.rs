@@ -141,18 +141,25 @@ on_both! {
         );
     }
 
-    fn an_empty_call_waits_for_nobody(backend) {
-        let mut ranks = backend.group(2);
-        let comm = &mut ranks[0];
-        let [input, mut output] = [(); 2].map(|()| comm.queue().zeros::<f32>(0).unwrap());
-        comm.all_gather(&input, &mut output).unwrap();
-        comm.all_gather_in_place(&mut output).unwrap();
-        comm.reduce_scatter(&input, &mut output, Op::Sum).unwrap();
-        comm.broadcast(&mut output, 1).unwrap();
-        for algorithm in [Algorithm::Pull, Algorithm::Ring, Algorithm::Tree] {
-            comm.all_reduce(&input, &mut output, Op::Sum.using(algorithm)).unwrap();
+    fn an_empty_call_takes_part_like_any_other(backend) {
+        let calls: [Call; 7] = [
+            |comm, empty| comm.all_gather_in_place(empty),
+            |comm, empty| comm.reduce_scatter_in_place(empty, Op::Sum),
+            |comm, empty| comm.broadcast(empty, 1),
+            |comm, empty| comm.all_reduce_in_place(empty, Op::Sum),
+            |comm, empty| comm.all_reduce_in_place(empty, Op::Sum.using(Algorithm::Pull)),
+            |comm, empty| comm.all_reduce_in_place(empty, Op::Sum.using(Algorithm::Ring)),
+            |comm, empty| comm.all_reduce_in_place(empty, Op::Sum.using(Algorithm::Tree)),
+        ];
+        let mut ranks = builder().timeout(Duration::from_millis(100)).for_devices(&backend.devices(2)).unwrap();
+        let mut empties = [0, 1].map(|rank| ranks[rank].queue().zeros::<f32>(0).unwrap());
+        for call in calls {
+            (0..2).for_each(|rank| call(&mut ranks[rank], &mut empties[rank]).unwrap());
+            ranks.iter().for_each(|comm| comm.queue().synchronize().unwrap());
+            call(&mut ranks[0], &mut empties[0]).unwrap();
+            assert_eq!(blame(&ranks[0].queue().synchronize()), (0, 1));
+            Communicator::reset_all(&mut ranks).unwrap();
         }
-        comm.queue().synchronize().unwrap();
         assert_all_work(&mut ranks);
     }
 }

@@ -1,8 +1,10 @@
 //! Bad input, and ranks that are late, absent, aborted or make other calls.
 
 mod abort;
+mod after_a_drop;
 pub(crate) mod bad_input;
-mod checking;
 mod collectives;
+mod mismatch;
+mod random_faults;
 mod reports;
 pub(crate) mod timeouts;

@@ -90,14 +90,6 @@ on_both! {
         assert_eq!(blame(&call(&mut ranks[1..], &[256], Algorithm::TwoShot)[0]), (1, 0));
     }
 
-    fn a_shorter_message_on_one_rank_ends_in_timeouts(backend) {
-        for algorithm in ALGORITHMS {
-            let mut ranks = impatient_group(backend, 2);
-            assert_eq!(blame(&call(&mut ranks, &[4096, 1024], algorithm)[0]), (0, 1));
-            assert_eq!(blame(&call(&mut ranks[1..], &[1024], algorithm)[0]), (1, 0));
-        }
-    }
-
     fn a_stall_within_the_timeout_is_no_error(backend) {
         let mut ranks = backend.group(2);
         let mut buffers: Vec<_> = ranks.iter().map(|c| c.queue().upload(&[1.0f32]).unwrap()).collect();

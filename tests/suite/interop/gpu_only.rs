@@ -6,8 +6,9 @@ use std::{ptr, thread};
 use cust::context::{Context, CurrentContext};
 use cust::memory::DeviceBuffer;
 use cust::stream::{Stream, StreamFlags};
-use rankfold::{Communicator, Device, Op, Queue, View, ViewMut, bf16, f16};
+use rankfold::{Communicator, Device, Link, Op, Queue, View, ViewMut, bf16, f16};
 use rankfold_tests::backend::{Backend, builder, claim_gpus};
+use rankfold_tests::children::Children;
 use rankfold_tests::script::ALGORITHMS;
 
 use crate::failures::bad_input::{assert_refused, assert_usable};
@@ -118,6 +119,37 @@ fn the_callers_context_is_left_as_it_was() {
         assert_refused(adopt(&Device::cuda(0).unwrap(), stream), "another device or context");
     };
     thread::spawn(on_a_fresh_thread).join().unwrap();
+}
+
+/// In a process of its own, where no other test's rank is busy.
+#[test]
+fn pinned_memory_goes_back_once_no_rank_waits() {
+    let _alone = claim_gpus();
+    Children::new(1).run(|_| {
+        let resident_mib = || {
+            let status = std::fs::read_to_string("/proc/self/status").unwrap();
+            let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
+            line.split_whitespace().next().unwrap().parse::<usize>().unwrap() >> 10
+        };
+        let over_host = |mib: usize| {
+            let settings = builder().link(Link::Host).workspace_bytes(mib << 20);
+            settings.for_devices(&Backend::Gpu.devices(2)).unwrap()
+        };
+        let mut other = over_host(1);
+        let before = resident_mib();
+        for mib in [3, 33, 129] {
+            assert_usable(&mut over_host(mib));
+        }
+        assert!(resident_mib() < before + 32, "{} MiB after {before}", resident_mib());
+
+        let last = over_host(257);
+        other[0].barrier().unwrap();
+        drop(last);
+        assert!(resident_mib() > before + 256, "{} MiB after {before}", resident_mib());
+        other[1].barrier().unwrap();
+        other.iter().for_each(|comm| comm.queue().synchronize().unwrap());
+        assert!(resident_mib() < before + 32, "{} MiB after {before}", resident_mib());
+    });
 }
 
 #[test]

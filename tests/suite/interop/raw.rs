@@ -111,7 +111,7 @@ on_both! {
             assert_refused(raw::all_gather(comm, a, a, usize::MAX / 2, F32), "`len` is");
             assert_refused(raw::broadcast(comm, 0, a, 2, F32, 0), "`input` is 0x0");
             assert_refused(raw::broadcast(comm, a, a, 2, F32, 2), "`root` is 2");
-            raw::all_reduce(comm, 0, 0, 0, F32, Op::Sum).unwrap();
+            ranks.iter_mut().for_each(|comm| raw::all_reduce(comm, 0, 0, 0, F32, Op::Sum).unwrap());
         }
         assert_usable(&mut ranks);
     }

@@ -46,26 +46,25 @@ fn impatient() -> CommunicatorBuilder {
     settings("one-shot").timeout(Duration::from_millis(5))
 }
 
-/// What rank 0 sends in calls that rank 1 does not finish. It must write no output. Resets the
+/// What rank 0 sends in calls that rank 1 does not finish. It must poison every output. Resets the
 /// group.
 fn bytes_until_timeout(emulator: &Emulator, ranks: &mut [Communicator], steps: &[Step]) -> u64 {
     let (mut script, before) = (RankScript::new(&ranks[0], steps), emulator.peer_bytes());
     assert_eq!(blame(&script.call(&mut ranks[0])), (0, 1), "{steps:?}");
     let bytes = emulator.peer_bytes() - before;
     Communicator::reset_all(ranks).unwrap();
-    assert!(script.is_untouched(), "{steps:?}");
+    assert!(script.is_poisoned(), "{steps:?}");
     bytes
 }
 
 #[test]
 fn the_calls_behind_a_timeout_send_nothing() {
     // A dependent launch starts before the timeout, and an ordinary one after it.
-    for (dependent, checking) in [(true, false), (false, false), (true, true)] {
+    for (dependent, len) in [(true, 1), (false, 1), (true, 0)] {
         let emulator = Emulator::builder().gpus(2).build();
-        let settings = impatient().dependent_launch(dependent).checking(checking);
+        let settings = impatient().dependent_launch(dependent);
         let mut ranks = settings.for_devices(emulator.devices()).unwrap();
-        // With checking, a call of no length is the comparison alone.
-        let short = Step::new(Type::F32, usize::from(!checking), Algorithm::OneShot);
+        let short = Step::new(Type::F32, len, Algorithm::OneShot);
         let long = each_kernel()[0];
         for (first, behind) in each_kernel().into_iter().flat_map(|s| [(short, s), (s, long)]) {
             let [alone, both] = [&[first][..], &[first, behind]]
@@ -89,7 +88,7 @@ fn the_calls_behind_a_timeout_in_the_second_half_of_a_split_norm_send_nothing() 
 }
 
 #[test]
-fn a_call_that_times_out_writes_nothing_and_gives_a_late_rank_no_wrong_result() {
+fn a_call_that_times_out_poisons_its_output_and_gives_a_late_rank_no_wrong_result() {
     let emulator = Emulator::builder().gpus(2).build();
     let mut ranks = impatient().for_devices(emulator.devices()).unwrap();
     for step in each_kernel() {
@@ -100,7 +99,7 @@ fn a_call_that_times_out_writes_nothing_and_gives_a_late_rank_no_wrong_result() 
             outcome => assert_eq!(blame(&outcome), (1, 0), "{step:?}"),
         }
         Communicator::reset_all(&mut ranks).unwrap();
-        assert!(early.is_untouched(), "{step:?}");
+        assert!(early.is_poisoned(), "{step:?}");
     }
 }
 

@@ -72,6 +72,21 @@ on_both! {
         assert_eq!(output.to_vec().unwrap(), [2.0]);
     }
 
+    fn another_thread_s_work_is_refused_during_a_capture_and_stays_out_of_the_graph(backend) {
+        let mut comm = backend.group(1).remove(0);
+        let queue = comm.queue().clone();
+        let (input, mut output) = (queue.upload(&[2.0f32]).unwrap(), queue.zeros::<f32>(1).unwrap());
+        let steps = rankfold::Steps::new(&queue).unwrap();
+        let graph = queue.capture(|| {
+            let work = || [steps.place(&mut output, 0, &input), comm.all_reduce(&input, &mut output, Op::Sum)];
+            let refused = std::thread::scope(|scope| scope.spawn(work).join().unwrap());
+            assert!(refused.iter().all(|r| matches!(r, Err(Error::Capturing { .. }))), "{refused:?}");
+            Ok(())
+        });
+        graph.unwrap().replay().unwrap();
+        assert_eq!(output.to_vec().unwrap(), [0.0]);
+    }
+
     fn an_error_or_a_panic_ends_the_capture(backend) {
         let mut comm = backend.group(1).remove(0);
         let queue = comm.queue().clone();

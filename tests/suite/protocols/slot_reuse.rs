@@ -103,5 +103,5 @@ fn over_host_memory_a_call_does_not_overtake_the_clears_of_ended_launches() {
     // counts.
     let sum = Step::new(Type::F32, 32, Algorithm::OneShot);
     in_one_chunk().for_each(|step| run(&over(Link::Host), NARROW, 16, &[sum, step, sum]));
-    run(&over(Link::Host).checking(true), NARROW, 16, &[sum; 2]);
+    run(&over(Link::Host), NARROW, 16, &[sum, Step::of(Collective::Barrier, 0), sum, sum]);
 }

@@ -9,18 +9,20 @@ const FUNCTIONS: &str = "\
     cuCtx(Get|Set)Current cuCtx(Get|Set)CacheConfig cuDeviceGetUuid_v2 cuDeviceCanAccessPeer \
     cuOccupancyMaxActiveBlocksPerMultiprocessor cuFuncSetAttribute cuPointerGetAttribute \
     cuModuleLoadDataEx cuModuleGetFunction \
-    cuMemGetInfo_v2 cuMemHost(Alloc|Register_v2|Unregister|GetDevicePointer_v2) \
+    cuMemGetInfo_v2 cuMemHost(Alloc|Register_v2|Unregister|GetDevicePointer_v2) cuMemFreeHost \
     cuMemGetAllocationGranularity cuMem(Create|Release|Map|Unmap|SetAccess) \
     cuMem(ExportTo|ImportFrom)ShareableHandle cuMemAddress(Reserve|Free) \
     cuMemPool(Create|SetAttribute|GetAttribute|SetAccess) cuMemAllocFromPoolAsync cuMemFreeAsync \
     cuMemsetD8Async cuMemcpyAsync cuMemcpy(HtoD|DtoH)Async_v2 cuLaunchKernel(Ex)? \
     cuStream(Create|Destroy_v2|GetCtx|Query|Synchronize|WaitEvent) \
-    cuStream(IsCapturing|BeginCapture_v2|EndCapture) cuThreadExchangeStreamCaptureMode \
+    cuStream(IsCapturing|BeginCapture_v2|EndCapture|GetCaptureInfo_v2) cuThreadExchangeStreamCaptureMode \
     cuGraph(InstantiateWithFlags|Upload|Launch|Destroy|ExecDestroy) \
+    cuGraph(AddEventRecordNode|(Add|Remove)Dependencies|RetainUserObject) \
+    cuUserObject(Create|Release) \
     cuEvent(Create|Record|Query|Synchronize|ElapsedTime|Destroy_v2)";
 
 /// The flags that those take as plain integers.
-const FLAG_TYPES: &str = "CU(event|stream)_flags";
+const FLAG_TYPES: &str = "CU(event|event_wait|stream|userObject|userObjectRetain)_flags";
 const FLAG_MACROS: &str = "CU_MEMHOST(ALLOC|REGISTER)_(PORTABLE|DEVICEMAP)";
 
 const PREAMBLE: &str = "\

@@ -57,7 +57,11 @@ fn check_entry(lines: &[&str], entry: &EntryInfo) -> Result<()> {
     };
     ensure!(count("call") == 0, "it makes a call");
     ensure!(count(".local") == 0, "it has a stack frame: look for a run-time index into an array");
-    ensure!(count("trap") + count("exit") == 0, "it can panic: look for an index or a division");
+    let deliberate = lines.iter().filter(|line| line.trim() == "{ trap; }").count();
+    let panics = count("trap") + count("exit") - deliberate;
+    ensure!(panics == 0, "it can panic: look for an index or a division");
+    // A collective has two in the exit of its data warps, and two in that of its signature warp.
+    ensure!(count("vote.") <= 4, "a vote was copied");
 
     let parameters: Vec<_> = lines.iter().filter_map(|line| parameter_bytes(line)).collect();
     ensure!(
@@ -90,11 +94,13 @@ fn check_report(report: &str) -> Result<()> {
     const CLEAN: &str = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads";
     let sections: Vec<_> = report.split("Function properties for ").skip(1).collect();
     ensure!(!sections.is_empty(), "ptxas reported on no function:\n{report}");
+    let mut faults = Vec::new();
     for section in sections {
         let mut lines = section.lines().map(str::trim);
         let (name, usage) = (lines.next().unwrap_or(""), lines.next().unwrap_or(""));
-        ensure!(usage == CLEAN, "{name}: {usage}");
+        faults.extend((usage != CLEAN).then(|| format!("{name}: {usage}")));
     }
+    ensure!(faults.is_empty(), "{}", faults.join("\n"));
     Ok(())
 }
 
@@ -120,6 +126,8 @@ mod tests {
             ("\tret;", "\t@%p1 call.uni f;", "makes a call"),
             ("\tret;", "\t.local .align 8 .b8 depot[8];", "stack frame"),
             ("\tret;", "\ttrap;", "can panic"),
+            ("\tret;", "\t{ trap; }", "clean"),
+            ("\tret;", &"\tvote.sync.any.pred %p1, %p2, -1;\n".repeat(5), "vote was copied"),
             ("\tret;", "\tbar.sync 0;", "[2, 0, 1]"),
             ("\tret;", "\tbarrier.cluster.wait;\n\tbarrier.cluster.wait;", "[1, 2, 1]"),
             ("\tret;", "\tshfl.sync.idx.b32 %r1, %r2, 1, 31, -1;", "[1, 0, 2]"),

@@ -7,7 +7,7 @@ use cudarc::driver::{CudaContext, CudaStream};
 
 use super::stream::Stream;
 use super::{Id, NcclError, NcclStatus};
-use crate::runtime::Status;
+use crate::runtime::{Activity, Status};
 use crate::{AbortHandle, Communicator, CommunicatorBuilder, Error, Job, Queue, Result, lock};
 
 /// A [`Communicator`] on a cudarc stream of a primary context. Threads can share it, and their
@@ -16,9 +16,9 @@ use crate::{AbortHandle, Communicator, CommunicatorBuilder, Error, Job, Queue, R
 /// A call takes slices and views of the stream's context, and keeps to cudarc's event tracking. As
 /// in NCCL, one buffer sets the length, and the other may be longer. A shorter one is refused.
 ///
-/// A rank whose peer stays away gives up after its timeout, and leaves its output invalid. cudarc's
-/// waits and copies cannot tell, so call [`synchronize`](Self::synchronize) or
-/// [`check`](Self::check) before trusting a result. After an error from those, make a new group.
+/// A call that fails, because a peer stays away, dies or makes another call, fills its outputs with
+/// NaN. It then prints the cause and traps, so that cudarc's own waits and copies fail. A program
+/// that polls [`check`](Self::check) can [turn the trap off](CommunicatorBuilder::trap_on_failure).
 ///
 /// cudarc tracks a whole allocation, and only its latest read. So ranks that share a GPU need
 /// separate allocations for what they write. Like cudarc, this trusts a buffer's `DevicePtr`.
@@ -26,17 +26,15 @@ use crate::{AbortHandle, Communicator, CommunicatorBuilder, Error, Job, Queue, R
 /// Dropping it lets pending calls finish.
 ///
 /// # Graphs
-/// Calls can be captured. Nothing tells when the last launch of such a graph is over, so a `Comm`
-/// that has had a call captured never frees its group's workspaces or its stream.
+/// Calls can be captured, and their graph launched on any stream: it keeps its order with this
+/// rank's other calls. The graph holds the group's memory until it is destroyed.
 ///
 /// As with all of cudarc's graphs, the buffers must outlive the graph. No other thread may begin
 /// and end a capture of the stream during a call.
-///
-/// On the per-thread stream it does not see a graph's launches. Wait for other threads' calls
-/// before one, and for that before another thread calls, or results are wrong.
 pub struct Comm {
     pub(super) stream: Stream,
     comm: Mutex<Communicator>,
+    activity: Arc<Activity>,
     status: Arc<Status>,
     abort: AbortHandle,
     rank: usize,
@@ -139,11 +137,13 @@ impl Comm {
         self.world_size
     }
 
-    /// Waits for the stream, and for this rank's calls from every thread. Then it
+    /// Waits for the stream, and for this rank's calls from every thread and graph. Then it
     /// [checks](Self::check).
     pub fn synchronize(&self) -> Result<(), NcclError> {
-        self.stream.queue.synchronize()?;
-        self.check()
+        let drained = self.activity.drain();
+        // After a trap, the status says more than the driver does.
+        self.check()?;
+        Ok(drained?)
     }
 
     /// Fails if this rank has given up, as on a timeout. It never waits and calls no driver, so it
@@ -176,9 +176,9 @@ impl Comm {
     }
 
     fn new(stream: Stream, comm: Communicator) -> Self {
-        comm.outlive_foreign_graphs();
         Self {
             stream,
+            activity: Arc::clone(&comm.rank.member.workspace().activity),
             status: Arc::clone(comm.status()),
             abort: comm.abort_handle(),
             rank: comm.rank(),

@@ -10,7 +10,7 @@
 //! let comm = Comm::from_rank(stream.clone(), rank, world_size, id)?;
 //! let mut values = stream.clone_htod(&[1.0f32, 2.0])?;
 //! comm.all_reduce_in_place(&mut values, &ReduceOp::Sum)?;
-//! comm.synchronize()?; // unlike the stream's own wait, this reports a timeout
+//! stream.synchronize()?; // fails if the call has
 //! # Ok(())
 //! # }
 //! ```

@@ -6,6 +6,7 @@ use cudarc::driver::{
     CudaContext, CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, DriverError, SyncOnDrop,
 };
 
+use crate::runtime::Activity;
 use crate::{Device, Error, Queue, Result};
 
 /// `CU_STREAM_PER_THREAD`. The handles below it are the legacy default stream.
@@ -29,13 +30,14 @@ impl Stream {
         let needs_tracking = theirs.cu_stream().addr() == PER_THREAD && context.is_event_tracking();
         let tracker = needs_tracking.then(|| context.new_stream()).transpose().map_err(failed)?;
         let owner = Arc::new((theirs.clone(), tracker));
-        // SAFETY: the queue holds the stream and never captures. A `Comm` keeps all of ours that a
-        // caller's graph uses for good, and a `Coder` has no memory.
-        let queue = unsafe { Queue::adopt(&device, handle, Some(context.cu_ctx().cast()), owner)? };
+        // SAFETY: the queue holds the stream and never captures. A caller's graph owns the group
+        // that it uses, and a `Coder` has no memory.
+        let queue =
+            unsafe { Queue::adopt(&device, handle, Some(context.cu_ctx().cast()), Some(owner))? };
         Ok(Self { theirs, queue })
     }
 
-    pub fn is_per_thread(&self) -> bool {
+    fn is_per_thread(&self) -> bool {
         self.queue.stream().is_per_thread()
     }
 
@@ -119,7 +121,7 @@ impl Stream {
 impl Drop for Stream {
     /// Without its last stream, cudarc would stop tracking the buffers of pending work.
     fn drop(&mut self) {
-        self.queue.device().retired().keep(&self.queue, Arc::new(()));
+        self.queue.device().retired().keep(&Activity::of_queue(&self.queue), Arc::new(()));
     }
 }
 

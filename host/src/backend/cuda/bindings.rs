@@ -4,6 +4,7 @@ pub const CU_MEMHOSTALLOC_PORTABLE: u32 = 1;
 pub const CU_MEMHOSTALLOC_DEVICEMAP: u32 = 2;
 pub const CU_MEMHOSTREGISTER_PORTABLE: u32 = 1;
 pub const CU_MEMHOSTREGISTER_DEVICEMAP: u32 = 2;
+pub type cuuint64_t = u64;
 pub type CUdeviceptr_v2 = ::std::os::raw::c_ulonglong;
 pub type CUdeviceptr = CUdeviceptr_v2;
 pub type CUdevice_v1 = ::std::os::raw::c_int;
@@ -46,6 +47,12 @@ pub struct CUgraph_st {
 pub type CUgraph = *mut CUgraph_st;
 #[repr(C)]
 #[derive(Debug)]
+pub struct CUgraphNode_st {
+    _unused: [u8; 0],
+}
+pub type CUgraphNode = *mut CUgraphNode_st;
+#[repr(C)]
+#[derive(Debug)]
 pub struct CUgraphExec_st {
     _unused: [u8; 0],
 }
@@ -56,6 +63,12 @@ pub struct CUmemPoolHandle_st {
     _unused: [u8; 0],
 }
 pub type CUmemoryPool = *mut CUmemPoolHandle_st;
+#[repr(C)]
+#[derive(Debug)]
+pub struct CUuserObject_st {
+    _unused: [u8; 0],
+}
+pub type CUuserObject = *mut CUuserObject_st;
 #[repr(C)]
 #[derive(Debug)]
 pub struct CUgraphDeviceUpdatableNode_st {
@@ -78,6 +91,10 @@ pub const CU_EVENT_DISABLE_TIMING: CUevent_flags_enum = 2;
 pub const CU_EVENT_INTERPROCESS: CUevent_flags_enum = 4;
 pub type CUevent_flags_enum = ::std::os::raw::c_uint;
 pub use self::CUevent_flags_enum as CUevent_flags;
+pub const CU_EVENT_WAIT_DEFAULT: CUevent_wait_flags_enum = 0;
+pub const CU_EVENT_WAIT_EXTERNAL: CUevent_wait_flags_enum = 1;
+pub type CUevent_wait_flags_enum = ::std::os::raw::c_uint;
+pub use self::CUevent_wait_flags_enum as CUevent_wait_flags;
 pub const CU_POINTER_ATTRIBUTE_CONTEXT: CUpointer_attribute_enum = 1;
 pub const CU_POINTER_ATTRIBUTE_MEMORY_TYPE: CUpointer_attribute_enum = 2;
 pub const CU_POINTER_ATTRIBUTE_DEVICE_POINTER: CUpointer_attribute_enum = 3;
@@ -164,6 +181,8 @@ pub const CU_JIT_SPLIT_COMPILE: CUjit_option_enum = 34;
 pub const CU_JIT_NUM_OPTIONS: CUjit_option_enum = 35;
 pub type CUjit_option_enum = ::std::os::raw::c_uint;
 pub use self::CUjit_option_enum as CUjit_option;
+pub type CUhostFn =
+    ::std::option::Option<unsafe extern "C" fn(userData: *mut ::std::os::raw::c_void)>;
 pub const CU_ACCESS_PROPERTY_NORMAL: CUaccessProperty_enum = 0;
 pub const CU_ACCESS_PROPERTY_STREAMING: CUaccessProperty_enum = 1;
 pub const CU_ACCESS_PROPERTY_PERSISTING: CUaccessProperty_enum = 2;
@@ -603,6 +622,12 @@ impl Default for CUmemPoolProps_st {
 }
 pub type CUmemPoolProps_v1 = CUmemPoolProps_st;
 pub type CUmemPoolProps = CUmemPoolProps_v1;
+pub const CU_USER_OBJECT_NO_DESTRUCTOR_SYNC: CUuserObject_flags_enum = 1;
+pub type CUuserObject_flags_enum = ::std::os::raw::c_uint;
+pub use self::CUuserObject_flags_enum as CUuserObject_flags;
+pub const CU_GRAPH_USER_OBJECT_MOVE: CUuserObjectRetain_flags_enum = 1;
+pub type CUuserObjectRetain_flags_enum = ::std::os::raw::c_uint;
+pub use self::CUuserObjectRetain_flags_enum as CUuserObjectRetain_flags;
 pub struct EntryPoints {
     __library: ::libloading::Library,
     pub cuGetErrorString:
@@ -628,6 +653,7 @@ pub struct EntryPoints {
         name: *const ::std::os::raw::c_char,
     ) -> CUresult,
     pub cuMemGetInfo_v2: unsafe extern "C" fn(free: *mut usize, total: *mut usize) -> CUresult,
+    pub cuMemFreeHost: unsafe extern "C" fn(p: *mut ::std::os::raw::c_void) -> CUresult,
     pub cuMemHostAlloc: unsafe extern "C" fn(
         pp: *mut *mut ::std::os::raw::c_void,
         bytesize: usize,
@@ -726,6 +752,13 @@ pub struct EntryPoints {
         attrib: CUfunction_attribute,
         value: ::std::os::raw::c_int,
     ) -> CUresult,
+    pub cuGraphAddEventRecordNode: unsafe extern "C" fn(
+        phGraphNode: *mut CUgraphNode,
+        hGraph: CUgraph,
+        dependencies: *const CUgraphNode,
+        numDependencies: usize,
+        event: CUevent,
+    ) -> CUresult,
     pub cuGraphInstantiateWithFlags: unsafe extern "C" fn(
         phGraphExec: *mut CUgraphExec,
         hGraph: CUgraph,
@@ -733,6 +766,21 @@ pub struct EntryPoints {
     ) -> CUresult,
     pub cuGraphExecDestroy: unsafe extern "C" fn(hGraphExec: CUgraphExec) -> CUresult,
     pub cuGraphDestroy: unsafe extern "C" fn(hGraph: CUgraph) -> CUresult,
+    pub cuUserObjectCreate: unsafe extern "C" fn(
+        object_out: *mut CUuserObject,
+        ptr: *mut ::std::os::raw::c_void,
+        destroy: CUhostFn,
+        initialRefcount: ::std::os::raw::c_uint,
+        flags: ::std::os::raw::c_uint,
+    ) -> CUresult,
+    pub cuUserObjectRelease:
+        unsafe extern "C" fn(object: CUuserObject, count: ::std::os::raw::c_uint) -> CUresult,
+    pub cuGraphRetainUserObject: unsafe extern "C" fn(
+        graph: CUgraph,
+        object: CUuserObject,
+        count: ::std::os::raw::c_uint,
+        flags: ::std::os::raw::c_uint,
+    ) -> CUresult,
     pub cuOccupancyMaxActiveBlocksPerMultiprocessor: unsafe extern "C" fn(
         numBlocks: *mut ::std::os::raw::c_int,
         func: CUfunction,
@@ -806,8 +854,28 @@ pub struct EntryPoints {
         hStream: CUstream,
         captureStatus: *mut CUstreamCaptureStatus,
     ) -> CUresult,
+    pub cuStreamGetCaptureInfo_v2: unsafe extern "C" fn(
+        hStream: CUstream,
+        captureStatus_out: *mut CUstreamCaptureStatus,
+        id_out: *mut cuuint64_t,
+        graph_out: *mut CUgraph,
+        dependencies_out: *mut *const CUgraphNode,
+        numDependencies_out: *mut usize,
+    ) -> CUresult,
     pub cuGraphUpload: unsafe extern "C" fn(hGraph: CUgraphExec, hStream: CUstream) -> CUresult,
     pub cuGraphLaunch: unsafe extern "C" fn(hGraph: CUgraphExec, hStream: CUstream) -> CUresult,
+    pub cuGraphAddDependencies: unsafe extern "C" fn(
+        hGraph: CUgraph,
+        from: *const CUgraphNode,
+        to: *const CUgraphNode,
+        numDependencies: usize,
+    ) -> CUresult,
+    pub cuGraphRemoveDependencies: unsafe extern "C" fn(
+        hGraph: CUgraph,
+        from: *const CUgraphNode,
+        to: *const CUgraphNode,
+        numDependencies: usize,
+    ) -> CUresult,
     pub cuMemFreeAsync: unsafe extern "C" fn(dptr: CUdeviceptr, hStream: CUstream) -> CUresult,
     pub cuMemAllocFromPoolAsync: unsafe extern "C" fn(
         dptr: *mut CUdeviceptr,
@@ -841,6 +909,7 @@ impl EntryPoints {
         let cuModuleLoadDataEx = __library.get(b"cuModuleLoadDataEx\0").map(|sym| *sym)?;
         let cuModuleGetFunction = __library.get(b"cuModuleGetFunction\0").map(|sym| *sym)?;
         let cuMemGetInfo_v2 = __library.get(b"cuMemGetInfo_v2\0").map(|sym| *sym)?;
+        let cuMemFreeHost = __library.get(b"cuMemFreeHost\0").map(|sym| *sym)?;
         let cuMemHostAlloc = __library.get(b"cuMemHostAlloc\0").map(|sym| *sym)?;
         let cuMemHostGetDevicePointer_v2 =
             __library.get(b"cuMemHostGetDevicePointer_v2\0").map(|sym| *sym)?;
@@ -873,10 +942,16 @@ impl EntryPoints {
         let cuEventSynchronize = __library.get(b"cuEventSynchronize\0").map(|sym| *sym)?;
         let cuEventDestroy_v2 = __library.get(b"cuEventDestroy_v2\0").map(|sym| *sym)?;
         let cuFuncSetAttribute = __library.get(b"cuFuncSetAttribute\0").map(|sym| *sym)?;
+        let cuGraphAddEventRecordNode =
+            __library.get(b"cuGraphAddEventRecordNode\0").map(|sym| *sym)?;
         let cuGraphInstantiateWithFlags =
             __library.get(b"cuGraphInstantiateWithFlags\0").map(|sym| *sym)?;
         let cuGraphExecDestroy = __library.get(b"cuGraphExecDestroy\0").map(|sym| *sym)?;
         let cuGraphDestroy = __library.get(b"cuGraphDestroy\0").map(|sym| *sym)?;
+        let cuUserObjectCreate = __library.get(b"cuUserObjectCreate\0").map(|sym| *sym)?;
+        let cuUserObjectRelease = __library.get(b"cuUserObjectRelease\0").map(|sym| *sym)?;
+        let cuGraphRetainUserObject =
+            __library.get(b"cuGraphRetainUserObject\0").map(|sym| *sym)?;
         let cuOccupancyMaxActiveBlocksPerMultiprocessor =
             __library.get(b"cuOccupancyMaxActiveBlocksPerMultiprocessor\0").map(|sym| *sym)?;
         let cuDeviceCanAccessPeer = __library.get(b"cuDeviceCanAccessPeer\0").map(|sym| *sym)?;
@@ -896,8 +971,13 @@ impl EntryPoints {
             __library.get(b"cuStreamBeginCapture_v2\0").map(|sym| *sym)?;
         let cuStreamEndCapture = __library.get(b"cuStreamEndCapture\0").map(|sym| *sym)?;
         let cuStreamIsCapturing = __library.get(b"cuStreamIsCapturing\0").map(|sym| *sym)?;
+        let cuStreamGetCaptureInfo_v2 =
+            __library.get(b"cuStreamGetCaptureInfo_v2\0").map(|sym| *sym)?;
         let cuGraphUpload = __library.get(b"cuGraphUpload\0").map(|sym| *sym)?;
         let cuGraphLaunch = __library.get(b"cuGraphLaunch\0").map(|sym| *sym)?;
+        let cuGraphAddDependencies = __library.get(b"cuGraphAddDependencies\0").map(|sym| *sym)?;
+        let cuGraphRemoveDependencies =
+            __library.get(b"cuGraphRemoveDependencies\0").map(|sym| *sym)?;
         let cuMemFreeAsync = __library.get(b"cuMemFreeAsync\0").map(|sym| *sym)?;
         let cuMemAllocFromPoolAsync =
             __library.get(b"cuMemAllocFromPoolAsync\0").map(|sym| *sym)?;
@@ -914,6 +994,7 @@ impl EntryPoints {
             cuModuleLoadDataEx,
             cuModuleGetFunction,
             cuMemGetInfo_v2,
+            cuMemFreeHost,
             cuMemHostAlloc,
             cuMemHostGetDevicePointer_v2,
             cuMemHostRegister_v2,
@@ -941,9 +1022,13 @@ impl EntryPoints {
             cuEventSynchronize,
             cuEventDestroy_v2,
             cuFuncSetAttribute,
+            cuGraphAddEventRecordNode,
             cuGraphInstantiateWithFlags,
             cuGraphExecDestroy,
             cuGraphDestroy,
+            cuUserObjectCreate,
+            cuUserObjectRelease,
+            cuGraphRetainUserObject,
             cuOccupancyMaxActiveBlocksPerMultiprocessor,
             cuDeviceCanAccessPeer,
             cuEventElapsedTime,
@@ -961,8 +1046,11 @@ impl EntryPoints {
             cuStreamBeginCapture_v2,
             cuStreamEndCapture,
             cuStreamIsCapturing,
+            cuStreamGetCaptureInfo_v2,
             cuGraphUpload,
             cuGraphLaunch,
+            cuGraphAddDependencies,
+            cuGraphRemoveDependencies,
             cuMemFreeAsync,
             cuMemAllocFromPoolAsync,
         })
@@ -1019,6 +1107,9 @@ impl EntryPoints {
     }
     pub unsafe fn cuMemGetInfo_v2(&self, free: *mut usize, total: *mut usize) -> CUresult {
         (self.cuMemGetInfo_v2)(free, total)
+    }
+    pub unsafe fn cuMemFreeHost(&self, p: *mut ::std::os::raw::c_void) -> CUresult {
+        (self.cuMemFreeHost)(p)
     }
     pub unsafe fn cuMemHostAlloc(
         &self,
@@ -1198,6 +1289,16 @@ impl EntryPoints {
     ) -> CUresult {
         (self.cuFuncSetAttribute)(hfunc, attrib, value)
     }
+    pub unsafe fn cuGraphAddEventRecordNode(
+        &self,
+        phGraphNode: *mut CUgraphNode,
+        hGraph: CUgraph,
+        dependencies: *const CUgraphNode,
+        numDependencies: usize,
+        event: CUevent,
+    ) -> CUresult {
+        (self.cuGraphAddEventRecordNode)(phGraphNode, hGraph, dependencies, numDependencies, event)
+    }
     pub unsafe fn cuGraphInstantiateWithFlags(
         &self,
         phGraphExec: *mut CUgraphExec,
@@ -1211,6 +1312,32 @@ impl EntryPoints {
     }
     pub unsafe fn cuGraphDestroy(&self, hGraph: CUgraph) -> CUresult {
         (self.cuGraphDestroy)(hGraph)
+    }
+    pub unsafe fn cuUserObjectCreate(
+        &self,
+        object_out: *mut CUuserObject,
+        ptr: *mut ::std::os::raw::c_void,
+        destroy: CUhostFn,
+        initialRefcount: ::std::os::raw::c_uint,
+        flags: ::std::os::raw::c_uint,
+    ) -> CUresult {
+        (self.cuUserObjectCreate)(object_out, ptr, destroy, initialRefcount, flags)
+    }
+    pub unsafe fn cuUserObjectRelease(
+        &self,
+        object: CUuserObject,
+        count: ::std::os::raw::c_uint,
+    ) -> CUresult {
+        (self.cuUserObjectRelease)(object, count)
+    }
+    pub unsafe fn cuGraphRetainUserObject(
+        &self,
+        graph: CUgraph,
+        object: CUuserObject,
+        count: ::std::os::raw::c_uint,
+        flags: ::std::os::raw::c_uint,
+    ) -> CUresult {
+        (self.cuGraphRetainUserObject)(graph, object, count, flags)
     }
     pub unsafe fn cuOccupancyMaxActiveBlocksPerMultiprocessor(
         &self,
@@ -1352,11 +1479,47 @@ impl EntryPoints {
     ) -> CUresult {
         (self.cuStreamIsCapturing)(hStream, captureStatus)
     }
+    pub unsafe fn cuStreamGetCaptureInfo_v2(
+        &self,
+        hStream: CUstream,
+        captureStatus_out: *mut CUstreamCaptureStatus,
+        id_out: *mut cuuint64_t,
+        graph_out: *mut CUgraph,
+        dependencies_out: *mut *const CUgraphNode,
+        numDependencies_out: *mut usize,
+    ) -> CUresult {
+        (self.cuStreamGetCaptureInfo_v2)(
+            hStream,
+            captureStatus_out,
+            id_out,
+            graph_out,
+            dependencies_out,
+            numDependencies_out,
+        )
+    }
     pub unsafe fn cuGraphUpload(&self, hGraph: CUgraphExec, hStream: CUstream) -> CUresult {
         (self.cuGraphUpload)(hGraph, hStream)
     }
     pub unsafe fn cuGraphLaunch(&self, hGraph: CUgraphExec, hStream: CUstream) -> CUresult {
         (self.cuGraphLaunch)(hGraph, hStream)
+    }
+    pub unsafe fn cuGraphAddDependencies(
+        &self,
+        hGraph: CUgraph,
+        from: *const CUgraphNode,
+        to: *const CUgraphNode,
+        numDependencies: usize,
+    ) -> CUresult {
+        (self.cuGraphAddDependencies)(hGraph, from, to, numDependencies)
+    }
+    pub unsafe fn cuGraphRemoveDependencies(
+        &self,
+        hGraph: CUgraph,
+        from: *const CUgraphNode,
+        to: *const CUgraphNode,
+        numDependencies: usize,
+    ) -> CUresult {
+        (self.cuGraphRemoveDependencies)(hGraph, from, to, numDependencies)
     }
     pub unsafe fn cuMemFreeAsync(&self, dptr: CUdeviceptr, hStream: CUstream) -> CUresult {
         (self.cuMemFreeAsync)(dptr, hStream)

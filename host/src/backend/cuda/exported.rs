@@ -96,14 +96,14 @@ impl Imported for DeviceRange {
 
 impl Drop for DeviceRange {
     fn drop(&mut self) {
-        let (driver, _bound) = (self.gpu.driver, self.gpu.bind());
+        let driver = self.gpu.driver;
         // SAFETY: we made the range, and no kernel of ours uses it any more.
-        unsafe {
+        self.gpu.beside_any_capture(|| unsafe {
             if self.is_mapped {
                 driver.cuMemUnmap(self.address, self.bytes);
             }
             driver.cuMemAddressFree(self.address, self.bytes);
-        }
+        });
     }
 }
 
@@ -131,9 +131,10 @@ impl Imported for PinnedFile {
 
 impl Drop for PinnedFile {
     fn drop(&mut self) {
-        let _bound = self.gpu.bind();
         // SAFETY: we registered the file, and no kernel of ours uses it any more.
-        unsafe { self.gpu.driver.cuMemHostUnregister(self.file.start()) };
+        self.gpu.beside_any_capture(|| unsafe {
+            self.gpu.driver.cuMemHostUnregister(self.file.start())
+        });
     }
 }
 

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::{env, ptr};
 
 use cust::context::Context;
@@ -33,6 +33,8 @@ pub(crate) struct CudaGpu {
     device: cust::device::Device,
     /// Our own, so that its settings and peer mappings do not touch the application's memory.
     pub(super) pool: Handle<CUmemPoolHandle_st>,
+    /// For freeing memory that no work uses any more.
+    pub(super) spare_stream: OnceLock<Result<CudaStream>>,
     info: Info,
     pub(super) holds: Mutex<Holds>,
     /// The newest generation of PTX to load.
@@ -101,6 +103,7 @@ impl CudaGpu {
             context,
             device,
             pool,
+            spare_stream: OnceLock::new(),
             info,
             target,
             holds: Mutex::default(),

@@ -2,6 +2,7 @@
 
 #[rustfmt::skip]
 mod bindings;
+mod call_order;
 mod carve_out;
 mod driver;
 mod exported;
@@ -11,7 +12,7 @@ mod module;
 #[cfg(feature = "nccl")]
 pub(super) mod nccl;
 mod per_thread;
-mod pinned;
+pub(super) mod pinned;
 mod stream;
 #[cfg(feature = "cli")]
 pub(crate) mod timing;

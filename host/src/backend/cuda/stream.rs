@@ -12,14 +12,16 @@ use super::bindings::{
     CU_STREAM_NON_BLOCKING, CUDA_ERROR_OUT_OF_MEMORY, CUgraphExec_st, CUlaunchAttribute,
     CUlaunchConfig, CUstream, CUstream_st,
 };
+use super::call_order::OrderOfCalls;
 use super::driver::{Handle, call};
 use super::exported;
 use super::gpu::CudaGpu;
-use super::host_word::PinnedWord;
+use super::host_word::PinnedWords;
 use super::per_thread::{self, OrderEvent};
 use super::pinned::PinnedBlock;
 use crate::backend::{
-    Gpu, HostMemory, HostWord, Imported, KeepAlive, KernelCall, Recording, Sharing, Stream,
+    CallOrder, Gpu, HostMemory, HostWords, Imported, KeepAlive, KernelCall, Recording, Sharing,
+    Stream,
 };
 use crate::{Error, Link, Result, Shape, lock};
 
@@ -27,7 +29,8 @@ use crate::{Error, Link, Result, Shape, lock};
 pub(super) struct CudaStream {
     pub gpu: Arc<CudaGpu>,
     pub handle: Handle<CUstream_st>,
-    /// The owner of the handle, unless that is this.
+    is_lent: bool,
+    /// What keeps a lent handle valid, unless the caller has promised to.
     owner: Option<KeepAlive>,
     /// Frees that came during a capture, where they would have become part of the graph.
     deferred: Mutex<Vec<u64>>,
@@ -39,12 +42,12 @@ pub(super) struct CudaStream {
 /// caller means, which a default stream's handle does not tell.
 ///
 /// # Safety
-/// `stream` is a `CUstream` for as long as `owner` lives.
+/// `stream` is a `CUstream` for as long as `owner` lives or, without one, as the result does.
 pub(crate) unsafe fn adopt(
     gpu: &Arc<dyn Gpu>,
     stream: *mut c_void,
     context: Option<*mut c_void>,
-    owner: KeepAlive,
+    owner: Option<KeepAlive>,
 ) -> Result<Box<dyn Stream>> {
     let elsewhere = |actual: &str| Error::WrongDevice {
         argument: "stream",
@@ -61,8 +64,8 @@ pub(crate) unsafe fn adopt(
         return Err(elsewhere("another device or context"));
     }
     let order_event = (handle == per_thread::HANDLE).then(|| OrderEvent::new(&gpu)).transpose()?;
-    let (handle, owner, deferred) = (Handle(handle), Some(owner), Mutex::default());
-    Ok(Box::new(CudaStream { gpu, handle, owner, deferred, order_event }))
+    let (handle, deferred) = (Handle(handle), Mutex::default());
+    Ok(Box::new(CudaStream { gpu, handle, is_lent: true, owner, deferred, order_event }))
 }
 
 impl CudaStream {
@@ -80,7 +83,14 @@ impl CudaStream {
         // SAFETY: the pointer is to a local.
         unsafe { call!(gpu.driver, cuStreamCreate(&raw mut handle, CU_STREAM_NON_BLOCKING))? };
         let handle = Handle(handle);
-        Ok(Self { gpu, handle, owner: None, deferred: Mutex::default(), order_event: None })
+        Ok(Self {
+            gpu,
+            handle,
+            is_lent: false,
+            owner: None,
+            deferred: Mutex::default(),
+            order_event: None,
+        })
     }
 
     /// Runs `enqueue` with the context current. All work goes on the stream through this, which
@@ -126,8 +136,15 @@ impl Stream for CudaStream {
         self.free_deferred();
     }
 
-    fn host_word(&self) -> Result<Box<dyn HostWord>> {
-        Ok(Box::new(PinnedWord::new(&self.gpu)?))
+    unsafe fn free_unused(&self, address: u64) {
+        let spare = || self.gpu.spare_stream.get_or_init(|| Self::create(Arc::clone(&self.gpu)));
+        let stream = self.is_lent.then(spare).and_then(|spare| spare.as_ref().ok());
+        // SAFETY: no work uses the memory, so any stream can free it.
+        unsafe { stream.unwrap_or(self).free(address) }
+    }
+
+    fn host_words(&self) -> Result<Box<dyn HostWords>> {
+        Ok(Box::new(PinnedWords::new(&self.gpu)?))
     }
 
     fn host_memory(&self, bytes: usize) -> Result<Box<dyn HostMemory>> {
@@ -231,6 +248,16 @@ impl Stream for CudaStream {
         })
     }
 
+    fn is_lent(&self) -> bool {
+        self.is_lent
+    }
+
+    /// A graph may be destroyed after a stream that has no owner, so it must not own a group there.
+    fn call_order(&self) -> Result<Option<Box<dyn CallOrder>>> {
+        let order = || OrderOfCalls::new(&self.gpu, Handle(self.handle.0), self.owner.is_some());
+        self.is_lent.then(|| Ok(Box::new(order()?) as _)).transpose()
+    }
+
     fn is_per_thread(&self) -> bool {
         self.order_event.is_some()
     }
@@ -278,7 +305,7 @@ impl Stream for CudaStream {
 impl Drop for CudaStream {
     fn drop(&mut self) {
         self.free_deferred();
-        if self.owner.is_none() {
+        if !self.is_lent {
             let _bound = self.gpu.bind();
             // SAFETY: we made the stream. The driver lets its pending work finish.
             unsafe { self.gpu.driver.cuStreamDestroy_v2(self.handle.0) };

@@ -5,13 +5,14 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use clap::Args;
 use rankfold_kernels::protocol::device_comm::MAX_WORLD;
+use safetensors::Dtype;
 use safetensors::tensor::TensorView;
-use safetensors::{Dtype, SafeTensors};
 
 use super::choices::{self, AlgorithmChoice, CodecChoice, DeviceChoice, LinkChoice, OpChoice};
 use super::options::TuningOption;
 use super::output::Output;
-use super::{describe, quality, say, tensors};
+use super::tensors::{self, Tensors};
+use super::{describe, quality, say};
 use rankfold::{Buffer, Codec, Communicator, Element, Op, Reduction, RmsNorm, bf16, f16};
 
 #[derive(Args)]
@@ -69,8 +70,9 @@ struct Norm<'a> {
 }
 
 pub(super) fn run(options: &Options) -> Result<()> {
-    let bytes = tensors::read_file(&options.input)?;
-    let job = Job::read(&bytes, options)
+    let names: &[_] = if options.norm { &["input", "residual", "weight"] } else { &["input"] };
+    let file = Tensors::read(&options.input, names)?;
+    let job = Job::read(&file, options)
         .with_context(|| format!("cannot use {}", options.input.display()))?;
     let builder = choices::builder(options.link).tuning(options.tuning.load()?);
     let output = Output::prepare(&options.out)?;
@@ -88,9 +90,8 @@ pub(super) fn run(options: &Options) -> Result<()> {
 }
 
 impl<'a> Job<'a> {
-    fn read(bytes: &'a [u8], options: &Options) -> Result<Self> {
-        let file = tensors::parse(bytes)?;
-        let input = tensors::named(&file, "input")?;
+    fn read(file: &'a Tensors, options: &Options) -> Result<Self> {
+        let input = file.named("input")?;
         let world = match *input.shape() {
             [world @ 1..=MAX_WORLD, ..] => world,
             ref shape => {
@@ -106,13 +107,13 @@ impl<'a> Job<'a> {
         let (op, codec) = (Op::from(options.op), options.codec.map(Codec::from));
         let reduction =
             codec.into_iter().fold(op.using(options.algorithm.into()), Reduction::encoded);
-        let norm = options.norm.then(|| Norm::read(&file, &input, options.eps)).transpose()?;
+        let norm = options.norm.then(|| Norm::read(file, &input, options.eps)).transpose()?;
         Ok(Self { input, world, op, reduction, codec, norm, runner })
     }
 }
 
 impl<'a> Norm<'a> {
-    fn read(file: &SafeTensors<'a>, input: &TensorView<'_>, epsilon: f32) -> Result<Self> {
+    fn read(file: &'a Tensors, input: &TensorView<'_>, epsilon: f32) -> Result<Self> {
         let &[_, rows, hidden] = input.shape() else {
             bail!(
                 "`input` has shape {:?}, but the norm needs [ranks, rows, hidden]",
@@ -120,7 +121,7 @@ impl<'a> Norm<'a> {
             );
         };
         let matching = |name, shape: &[usize]| {
-            let tensor = tensors::named(file, name)?;
+            let tensor = file.named(name)?;
             let (actual, expected) = ((tensor.dtype(), tensor.shape()), (input.dtype(), shape));
             if actual != expected {
                 bail!(

@@ -1,5 +1,6 @@
 //! The `rankfold` command.
 
+mod allocator;
 mod allreduce;
 #[cfg(feature = "cuda")]
 mod bench;

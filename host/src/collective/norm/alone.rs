@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use rankfold_kernels::Global;
 use rankfold_kernels::float::FloatType;
-use rankfold_kernels::norm::{self, ALONE_WIDTH, Rows};
+use rankfold_kernels::norm::{self, ALONE_WIDTH, AloneArgs};
 use rankfold_kernels::protocol::chunks::Chunks;
 use rankfold_kernels::protocol::phase::SHARED_BYTES;
 
@@ -16,8 +17,8 @@ use crate::{Device, Queue, Result};
 
 /// The kernels as one queue launches them.
 pub(super) struct Alone {
-    staged: Variant<Rows>,
-    unstaged: Variant<Rows>,
+    staged: Variant<AloneArgs>,
+    unstaged: Variant<AloneArgs>,
     dependent: bool,
 }
 
@@ -33,11 +34,11 @@ pub(crate) fn run_alone(
     if input.bytes == 0 {
         return Ok(());
     }
-    let (kernels, mut queue) = (Alone::of(queue)?, queue.lock());
+    let (kernels, mut queue) = (Alone::of(queue)?, queue.lock()?);
     let regions = || [input, output].into_iter().chain(epilogue.regions());
     queue.keep_alive_in_graph(|| regions().filter_map(Region::keep_alive));
     // SAFETY: the arguments have passed their checks.
-    unsafe { kernels.launch(&queue, epilogue.batch(input, output, dtype)) }
+    unsafe { kernels.launch(&queue, epilogue.batch(input, output, dtype), Global::new(0)) }
 }
 
 /// Loads the kernels for a rank on `queue`. With several ranks, the most careful settings hold.
@@ -69,8 +70,14 @@ impl Alone {
     }
 
     /// # Safety
-    /// The batch has passed its checks for `queue`, which these kernels were loaded for.
-    pub unsafe fn launch(&self, queue: &LockedQueue<'_>, batch: Batch) -> Result<()> {
+    /// The batch has passed its checks for `queue`, which these kernels were loaded for. `state` is
+    /// what [`AloneArgs`] says.
+    pub unsafe fn launch(
+        &self,
+        queue: &LockedQueue<'_>,
+        batch: Batch,
+        state: Global<u32>,
+    ) -> Result<()> {
         let Some((chunks, work)) = work(batch) else { return Ok(()) };
         let choose =
             |work: Work| work.choose(self.staged_budget(batch), self.unstaged.budget, false);
@@ -84,8 +91,9 @@ impl Alone {
         // early.
         let is_narrow = geometry.grid <= budget.max_grid(geometry.block, geometry.shared_bytes) / 2;
         let shape = geometry.shape().dependent(self.dependent && is_narrow);
+        let rows = batch.rows(chunks, work.width, geometry);
         // SAFETY: the checked batch and its geometry meet the conditions of `Rows`.
-        unsafe { queue.launch(function, shape, &batch.rows(chunks, work.width, geometry)) }
+        unsafe { queue.launch(function, shape, &AloneArgs { rows, state }) }
     }
 
     fn loaded(queue: &Queue) -> Option<Arc<Self>> {

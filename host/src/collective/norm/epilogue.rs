@@ -5,6 +5,7 @@ use rankfold_kernels::Global;
 use rankfold_kernels::float::FloatType;
 use rankfold_kernels::norm::Rows;
 use rankfold_kernels::protocol::chunks::Chunks;
+use rankfold_kernels::protocol::signature::{Field, Signature};
 
 use crate::plan::norm::{self, Geometry};
 use crate::runtime::{Region, expect_len};
@@ -76,6 +77,18 @@ impl<'a> Epilogue<'a> {
             expect_len(name, region.bytes / dtype.bytes(), expected)?;
         }
         check_overlaps(buffers.map(|(name, region, _)| (name, region)))
+    }
+
+    /// Adds the parameters that all ranks must share.
+    pub(super) fn add_to(&self, signature: Signature) -> Signature {
+        // An offset of 0 equals none.
+        let offset = (self.weight_offset + 0.0).to_bits();
+        signature
+            .with(Field::HIDDEN, self.hidden as u32)
+            .with(Field::BIAS, self.bias.is_some().into())
+            .with(Field::EPSILON, self.epsilon.to_bits())
+            .with(Field::OFFSET, offset)
+            .with(Field::OFFSET_SIGN, offset >> 31)
     }
 
     /// All rows. The arguments have passed [`check`](Self::check).

@@ -17,7 +17,7 @@ pub(crate) use epilogue::Epilogue;
 
 use super::kernels::{Variant, Variants};
 use super::operands::Operands;
-use super::{AllReduce, Call, Collective, Launcher, Rank, Signature};
+use super::{AllReduce, Call, Collective, Kind, Launcher, Rank, Signature};
 use crate::plan::norm::{self, Work};
 use crate::plan::{AllReduceRequest, Pattern, Plan, Protocol, lamport};
 use crate::runtime::Region;
@@ -69,10 +69,8 @@ impl Collective for AllReduceRmsNorm<'_> {
     fn signature(&self, rank: &Rank, call: &Call<'_>, plan: Plan) -> Signature {
         let plain = AllReduce(self.reduction).signature(rank, call, plan);
         let is_split = call.between.is_some() && self.is_fused(rank, plan);
-        let name =
-            if is_split { "split all-reduce with RMSNorm" } else { "all-reduce with RMSNorm" };
-        let details = [plain.details[0], self.epilogue.hidden as u32, 0, 0];
-        Signature { name, details, ..plain }
+        let kind = if is_split { Kind::SplitAllReduceRmsNorm } else { Kind::AllReduceRmsNorm };
+        Signature { kind, details: self.epilogue.add_to(plain.details), ..plain }
     }
 
     unsafe fn launch(&self, on: &Launcher<'_>, call: &Call<'_>, plan: Plan) -> Result<()> {
@@ -102,9 +100,17 @@ impl Collective for AllReduceRmsNorm<'_> {
         unsafe {
             match self.is_fused(on.rank, plan) {
                 true => split(on.rank, batch)?.1.launch(on),
-                false => Alone::of(on.rank.queue())?.launch(&on.queue, batch.in_place()),
+                false => Alone::of(on.rank.queue())?.launch(
+                    &on.queue,
+                    batch.in_place(),
+                    on.rank.device_comm.state,
+                ),
             }
         }
+    }
+
+    fn second_output(&self) -> Option<Region<'_>> {
+        Some(self.epilogue.new_residual)
     }
 
     fn other_regions(&self) -> Vec<Region<'_>> {

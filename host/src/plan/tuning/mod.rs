@@ -62,9 +62,9 @@ impl Tuning {
 
     /// Reads a table from a file of up to 1 MiB.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        let (path, mut text) = (path.as_ref(), String::new());
+        let (path, mut text) = (path.as_ref(), Vec::new());
         let mut read = || {
-            File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_string(&mut text)?;
+            File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut text)?;
             if text.len() as u64 > MAX_FILE_BYTES {
                 return Err(io::Error::other("it is larger than 1 MiB"));
             }
@@ -85,7 +85,13 @@ impl Tuning {
         crc32fast::hash(self.to_string().as_bytes())
     }
 
-    fn parse(text: &str) -> Result<Self, String> {
+    fn parse(bytes: &[u8]) -> Result<Self, String> {
+        // It follows a byte-order mark, as Windows' editors and shells write one.
+        let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+        if is_malformed {
+            return Err(format!("it is not {} text", encoding.name()));
+        }
+        let text = &*text;
         let describe = |error: serde_json::Error| error.to_string();
         let Header { rankfold_tuning: version } = serde_json::from_str(text).map_err(describe)?;
         if version != Self::FORMAT_VERSION {
@@ -111,7 +117,7 @@ impl FromStr for Tuning {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        Self::parse(text).map_err(|cause| Error::BadTuning { cause })
+        Self::parse(text.as_bytes()).map_err(|cause| Error::BadTuning { cause })
     }
 }
 

@@ -12,7 +12,8 @@ use crate::{Communicator, Error, Result};
 /// Each bucket starts on a pack, whatever its type.
 const BUCKET_ALIGNMENT: usize = 8;
 
-/// The settings of a [`GradientSync`]. Every rank needs the same.
+/// The settings of a [`GradientSync`]. Every rank needs the same, and tensors of the same type and
+/// lengths. The first step gives [`Error::Mismatch`] otherwise.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct GradientSyncBuilder {
@@ -52,6 +53,7 @@ impl GradientSyncBuilder {
     pub fn build<T>(&self, comm: &Communicator, gradients: &BucketPlan<T>) -> Result<GradientSync> {
         let (given, has_residual) = (&gradients.list, self.compression.check(self.error_feedback)?);
         comm.check_companion("gradients", &given.queue)?;
+        given.queue.synchronize_for_setup()?;
         let bytes: Vec<_> = given.lens().map(|len| len * given.dtype.bytes()).collect();
         let (mut tensors, mut buckets, mut len) = (given.tensors.clone(), Vec::new(), 0usize);
         for members in partition(&bytes, self.bucket_bytes) {
@@ -68,7 +70,7 @@ impl GradientSyncBuilder {
         let elementwise = Elementwise::new(&list.queue)?;
         // The exchange's memory is ready only in the order of its own queue.
         comm.queue().synchronize()?;
-        comm.report_to(&list.queue);
+        comm.report_to(&list.queue)?;
         let progress = Progress::new(list.tensors.len());
         Ok(GradientSync { list, elementwise, exchange, progress, member: comm.identity() })
     }

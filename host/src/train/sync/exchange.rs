@@ -8,9 +8,10 @@ use rankfold_kernels::local::train::feedback;
 use rankfold_kernels::local::train::tiles::Flat;
 
 use super::Compression;
+use super::commit::Commit;
 use super::gather::Gather;
 use crate::collective::{self, AllReduce};
-use crate::runtime::DataType;
+use crate::runtime::{DataType, Region};
 use crate::train::call::{Access, Call, Place, tile_count};
 use crate::train::list::TensorList;
 use crate::{Buffer, Codec, Communicator, Function, Op, Reduction, Result, Shape, View, ViewMut};
@@ -26,10 +27,19 @@ pub(super) struct Exchange {
     /// In the order in which they are sent.
     pub buckets: Vec<Bucket>,
     pub packed: Buffer<u8>,
-    pub residual: Option<Buffer<f32>>,
+    pub residual: Option<Residual>,
+    /// A digest of the tensors, the buckets and the compression, which every call compares.
+    context: u32,
+    commit: Commit,
     /// Of `packed`.
     dtype: FloatType,
     method: Method,
+}
+
+/// A step works on a copy, so that a bucket that fails undoes those before it too.
+pub(super) struct Residual {
+    pub current: Buffer<f32>,
+    next: Buffer<f32>,
 }
 
 enum Method {
@@ -76,8 +86,14 @@ impl Exchange {
                 Method::Gather(Box::new(Gather::new(comm, list, &buckets, &packed, compression)?))
             }
         };
-        let residual = has_residual.then(|| queue.zeros(list.bucket_len)).transpose()?;
-        Ok(Self { buckets, packed, residual, dtype, method })
+        let zeros = || queue.zeros(list.bucket_len);
+        let residual = || -> Result<_> { Ok(Residual { current: zeros()?, next: zeros()? }) };
+        let residual = has_residual.then(residual).transpose()?;
+        let firsts: Vec<_> = buckets.iter().map(|bucket| bucket.tensors.start).collect();
+        let layout = (list.dtype, Vec::from_iter(list.lens()), firsts, compression, has_residual);
+        let context = crc32fast::hash(format!("{layout:?}").as_bytes());
+        let commit = Commit::new(queue)?;
+        Ok(Self { buckets, packed, residual, context, commit, dtype, method })
     }
 
     pub fn flat(&self) -> Flat {
@@ -86,8 +102,8 @@ impl Exchange {
 
     pub fn clear_residual(&mut self) -> Result<()> {
         let Some(residual) = &self.residual else { return Ok(()) };
-        residual.queue().synchronize()?;
-        residual.allocation.fill(0)
+        residual.current.queue().synchronize()?;
+        residual.current.allocation.fill(0)
     }
 
     /// The size of a bucket as it travels.
@@ -107,27 +123,56 @@ impl Exchange {
     pub fn average(&mut self, comm: &mut Communicator, number: usize) -> Result<()> {
         let (bucket, size) = (&self.buckets[number], self.dtype.bytes());
         let Range { start, end } = bucket.place;
+        // With its number, a bucket does not pass for another of the same length.
+        let context = self.context.wrapping_add(number as u32);
         if start == end {
-            return Ok(());
+            return compare_only(comm, context);
         }
         let values = self.packed.slice_mut(start * size..end * size)?;
-        let residual = self.residual.as_mut().map(|all| all.slice_mut(start..end)).transpose()?;
+        let mut residual = None;
+        if let Some(Residual { current, next }) = &mut self.residual {
+            let (from, to) =
+                (current.slice(start..end)?, residual.insert(next.slice_mut(start..end)?));
+            self.commit.copy(from.region, to.0.region)?;
+        }
         match &mut self.method {
-            Method::Gather(gather) => gather.average(comm, number, bucket, values.cast(), residual),
+            Method::Gather(gather) => {
+                gather.average(comm, (number, context), bucket, values.cast(), residual)
+            }
             Method::Reduce { reduction, format, feedback } => {
                 if let Some((residual, format)) = residual.zip(*format) {
                     feed_back(feedback, values.0.cast(), residual, format)?;
                 }
                 let (values, data_type) = (values.0.region, DataType::from(self.dtype));
-                comm.submit(&collective::Call::new(
-                    &AllReduce(*reduction),
-                    values,
-                    values,
-                    data_type,
-                ))
+                let kind = AllReduce(*reduction);
+                let call = collective::Call::new(&kind, values, values, data_type);
+                comm.submit(&collective::Call { context, ..call })
             }
         }
     }
+
+    /// Ends a step whose buckets have all been sent. It takes on the new residual, or else poisons
+    /// every bucket if a call has failed.
+    pub fn commit(&mut self, comm: &Communicator) -> Result<()> {
+        if self.buckets.is_empty() {
+            return compare_only(comm, self.context);
+        }
+        let nothing = Region::empty(comm.queue());
+        let copy =
+            self.residual.as_ref().map_or((nothing, nothing), |Residual { current, next }| {
+                (View::from(next).region, View::from(current).region)
+            });
+        self.commit.copy_or_poison(copy, View::from(&self.packed).region)
+    }
+}
+
+/// Stands in for the exchange of no gradients, which a peer may have.
+fn compare_only(comm: &Communicator, context: u32) -> Result<()> {
+    let (nothing, kind) = (Region::empty(comm.queue()), AllReduce(Op::Average.into()));
+    comm.submit(&collective::Call {
+        context,
+        ..collective::Call::new(&kind, nothing, nothing, DataType::F32)
+    })
 }
 
 /// Both are equally long, and the kernel is on their device.

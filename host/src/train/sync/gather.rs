@@ -4,6 +4,7 @@ use rankfold_kernels::local::train::sources::Sources;
 
 use super::Compression;
 use super::exchange::Bucket;
+use crate::collective::{AllGather, Call};
 use crate::train::list::{Tensor, TensorList};
 use crate::train::{BucketPlan, Quantizer, Selector};
 use crate::{Buffer, Communicator, Op, Result, Steps, View, ViewMut};
@@ -75,11 +76,12 @@ impl Gather {
         4 * self.codec.message(bucket).stride()
     }
 
-    /// `values` is the packed `bucket`, which has this `number` and is not empty.
+    /// `values` is the packed `bucket`, which has this `number` and is not empty. `context` goes
+    /// into the call's signature.
     pub fn average(
         &mut self,
         comm: &mut Communicator,
-        number: usize,
+        (number, context): (usize, u32),
         bucket: &Bucket,
         mut values: ViewMut<'_, f32>,
         residual: Option<ViewMut<'_, f32>>,
@@ -103,7 +105,9 @@ impl Gather {
             }
         }?;
 
-        comm.all_gather_in_place(self.messages.slice_mut(..world * message.stride())?)?;
+        let all = self.messages.slice(..world * message.stride())?;
+        let own = all.slice(comm.rank() * message.stride()..)?.slice(..message.stride())?;
+        comm.submit(&Call { context, ..Call::typed(&AllGather, own, all) })?;
 
         let (codes, floats) = message.split((&mut self.messages).into())?;
         let sources = Sources { stride_bytes: 4 * message.stride() as u64, count: world as u32 };

@@ -5,6 +5,7 @@
 //! freed only after both queues are done with it.
 
 mod builder;
+mod commit;
 mod compression;
 mod exchange;
 mod gather;
@@ -37,6 +38,9 @@ const FORMAT: Format<1> = Format { kind: "residual", arrays: ["residual"] };
 /// If any rank has a gradient that is not finite, so has the average on every rank. An optimizer
 /// with a [clip factor](super::Gradients::clipped) then skips the step, and every residual stays
 /// finite.
+///
+/// If a call of the step fails, the gradients become NaN, the residual stays as it was, and the
+/// optimizers of their queue skip their steps.
 ///
 /// It keeps the gradients' memory alive, and holds a packed copy of them. See the
 /// [module](super) for an example.
@@ -118,6 +122,7 @@ impl GradientSync {
     pub fn finish(&mut self, comm: &mut Communicator) -> Result<()> {
         self.check(comm)?;
         let finished = self.send(comm, 0).and_then(|()| {
+            self.exchange.commit(comm)?;
             self.list.queue.follow(comm.queue())?;
             self.copy(comm, 0..self.list.tensors.len(), Way::From(self.exchange.flat()))
         });
@@ -130,7 +135,7 @@ impl GradientSync {
     pub fn save(&self) -> Result<Vec<u8>> {
         self.check_between_steps()?;
         match &self.exchange.residual {
-            Some(residual) => FORMAT.save(&self.list, 0, [residual]),
+            Some(residual) => FORMAT.save(&self.list, 0, [&residual.current]),
             None => Err(no_residual()),
         }
     }
@@ -141,7 +146,7 @@ impl GradientSync {
     pub fn restore(&mut self, saved: &[u8]) -> Result<()> {
         self.check_between_steps()?;
         let residual = self.exchange.residual.as_mut().ok_or_else(no_residual)?;
-        FORMAT.restore(saved, &self.list, [residual]).map(drop)
+        FORMAT.restore(saved, &self.list, [&mut residual.current]).map(drop)
     }
 
     /// Waits for the communicator's queue, then sets the residual, if there is one, to zeros: for

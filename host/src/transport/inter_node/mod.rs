@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rankfold_kernels::Global;
-use rankfold_kernels::collective::inter_node::{Args, Enter, Leave, Report};
+use rankfold_kernels::collective::inter_node::{Args, Enter, Leave, REPORT_WORDS, Report};
 use rankfold_kernels::protocol::device_comm::DeviceComm;
 use rankfold_kernels::reduce_op::ReduceOp;
 use watchdog::Watchdog;
@@ -31,8 +31,8 @@ pub(crate) struct InterNode {
     pub rank: usize,
     pub world: usize,
     pub ranks_per_node: usize,
-    /// The report, and the count of steps.
-    words: Buffer<u32>,
+    /// The report, and then in one word's halves the count of steps and a comparison's outcome.
+    words: Buffer<u64>,
     scratch: Buffer<u8>,
     enter: Function<Args>,
     report: Function<Args>,
@@ -53,7 +53,7 @@ impl InterNode {
         let device = queue.device();
         let (enter, leave) = (device.load_embedded::<Enter>()?, device.load_embedded::<Leave>()?);
         let report = device.load_embedded::<Report>()?;
-        let (words, scratch) = (queue.zeros(5)?, queue.zeros(SCRATCH_BYTES)?);
+        let (words, scratch) = (queue.zeros(REPORT_WORDS + 1)?, queue.zeros(SCRATCH_BYTES)?);
         let (on_rail, owner) = ((rank / ranks_per_node, world / ranks_per_node), queue.clone());
         let gives_up = || Instant::now() > deadline;
         let rail = network.connect(queue.stream(), Arc::new(owner), id, on_rail, &gives_up)?;
@@ -78,8 +78,23 @@ impl InterNode {
         View::from(&self.scratch).region
     }
 
-    /// Takes some steps on this rank's rail. Its ranks then give up unless all have the same
-    /// `call`.
+    /// Compares the `digest` of a call on this rank's rail. The word that it returns will hold 0,
+    /// or 1 + a rank whose digest differs.
+    ///
+    /// # Safety
+    /// `queue` and `comm` are this rank's.
+    pub unsafe fn compare(
+        &self,
+        queue: &LockedQueue<'_>,
+        comm: DeviceComm,
+        digest: u32,
+    ) -> Result<Global<u32>> {
+        let remote = self.count().at(1);
+        // SAFETY: there is no step but the report's, and the caller vouches for the rest.
+        unsafe { self.with_report(queue, comm, (digest, remote), &[]) }.map(|()| remote)
+    }
+
+    /// Takes some steps on this rank's rail.
     ///
     /// # Safety
     /// `queue` and `comm` are this rank's, and the steps' memory is live whenever they run.
@@ -87,14 +102,29 @@ impl InterNode {
         &self,
         queue: &LockedQueue<'_>,
         comm: DeviceComm,
-        call: u32,
+        steps: &[Step],
+    ) -> Result<()> {
+        // SAFETY: the caller has the same duties.
+        unsafe { self.with_report(queue, comm, (0, Global::new(0)), steps) }
+    }
+
+    fn count(&self) -> Global<u32> {
+        Global::<u64>::new(self.words.address()).at(REPORT_WORDS as u64).cast()
+    }
+
+    unsafe fn with_report(
+        &self,
+        queue: &LockedQueue<'_>,
+        comm: DeviceComm,
+        (call, remote): (u32, Global<u32>),
         steps: &[Step],
     ) -> Result<()> {
         let report = self.words.address();
         let args = Args {
             comm,
             report: Global::new(report),
-            count: Global::new(report).at(4),
+            remote,
+            count: self.count(),
             watched_count: Global::new(self.watchdog.count_address()),
             rank: self.rank as u32,
             call,
@@ -103,8 +133,8 @@ impl InterNode {
             kind: StepKind::AllReduce(ReduceOp::Max),
             input: report,
             output: report,
-            len: 4,
-            data_type: DataType::U32.nccl_code(),
+            len: REPORT_WORDS,
+            data_type: DataType::U64.nccl_code(),
         };
         // SAFETY: the group keeps our own memory, and the caller vouches for the rest.
         unsafe {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use rankfold_kernels::protocol::wait::{BROKEN, STALLED};
 
-use crate::backend::HostWord;
+use crate::backend::HostWords;
 use crate::backend::network::{NcclFailure, Rail, Step};
 use crate::runtime::Status;
 use crate::{Error, Queue, Result, lock};
@@ -30,7 +30,7 @@ struct Watched {
     queue: Queue,
     status: Arc<Status>,
     /// Odd while a step runs on the device.
-    count: Box<dyn HostWord>,
+    count: Box<dyn HostWords>,
     timeout: Mutex<Duration>,
     is_dropped: AtomicBool,
     is_aborted: AtomicBool,
@@ -47,7 +47,7 @@ impl Watchdog {
             rail: Mutex::new(Some(rail)),
             queue: queue.clone(),
             status,
-            count: queue.stream().host_word()?,
+            count: queue.stream().host_words()?,
             timeout: Mutex::new(timeout),
             is_dropped: false.into(),
             is_aborted: false.into(),
@@ -107,7 +107,7 @@ impl Watched {
         let (mut count, mut since) = (0, Instant::now());
         while !(self.is_dropped.load(Relaxed) && self.queue.is_idle()) {
             thread::sleep(PERIOD);
-            let now = self.count.get();
+            let now = self.count.get(0);
             if now != count || now.is_multiple_of(2) {
                 (count, since) = (now, Instant::now());
             } else if since.elapsed() > *lock(&self.timeout) {

@@ -32,6 +32,8 @@ unsafe extern "C" {
     fn cluster_wait();
     #[link_name = "llvm.nvvm.bar.warp.sync"]
     fn warp_barrier(lanes: u32);
+    #[link_name = "llvm.nvvm.vote.any.sync"]
+    fn vote_any(lanes: u32, predicate: bool) -> bool;
     #[link_name = "llvm.nvvm.shfl.sync.idx.i32"]
     fn shuffle_index(lanes: u32, value: u32, source: u32, last_lane: u32) -> u32;
     #[link_name = "llvm.nvvm.shfl.sync.bfly.i32"]
@@ -42,6 +44,13 @@ unsafe extern "C" {
 fn panic(_: &core::panic::PanicInfo<'_>) -> ! {
     // SAFETY: a trap ends the launch with an error and has no conditions.
     unsafe { nvptx::trap() }
+}
+
+/// Keeps `ptxas` from unrolling the loop whose body begins with this.
+#[inline(always)]
+pub fn no_unroll() {
+    // SAFETY: it is no instruction.
+    unsafe { asm!(".pragma \"nounroll\";") }
 }
 
 /// Defines the PTX entry `$name`.
@@ -112,7 +121,7 @@ impl Thread<'_> {
     #[doc(hidden)]
     #[inline(always)]
     pub fn current() -> Self {
-        Self(Core { shared: compute!("mov.u32 {}, rankfold_shared;"), thread: PhantomData })
+        Self(Core { shared: compute!("mov.u32 {}, rankfold_shared;"), thread: PhantomData }, None)
     }
 }
 
@@ -217,6 +226,14 @@ impl Core<'_> {
             );
         }
         old
+    }
+
+    #[inline(always)]
+    pub unsafe fn add(self, address: u64, value: u32) {
+        // SAFETY: the caller vouches for the address.
+        unsafe {
+            asm!("red.relaxed.gpu.global.add.u32 [{}], {};", in(reg64) address, in(reg32) value)
+        }
     }
 
     #[inline(always)]
@@ -424,6 +441,18 @@ impl Core<'_> {
     pub unsafe fn warp_barrier(self) {
         // SAFETY: the caller brings the whole warp.
         unsafe { warp_barrier(u32::MAX) }
+    }
+
+    #[inline(always)]
+    pub unsafe fn any(self, predicate: bool) -> bool {
+        // SAFETY: the caller brings the whole warp.
+        unsafe { vote_any(u32::MAX, predicate) }
+    }
+
+    #[inline(always)]
+    pub fn trap(self) {
+        // SAFETY: a trap has no conditions. By the braces, the audit tells it from a panic's.
+        unsafe { asm!("{{ trap; }}") }
     }
 
     #[inline(always)]

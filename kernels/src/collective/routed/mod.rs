@@ -11,6 +11,7 @@ use crate::float::FloatType;
 use crate::protocol::channel::{Program, Schedule, Step};
 use crate::protocol::device_comm::DeviceComm;
 use crate::protocol::lamport::NOBODY;
+use crate::protocol::launch;
 use crate::reduce_op::ReduceOp;
 use crate::span::Window;
 use crate::unroll::{strided, unroll};
@@ -60,10 +61,11 @@ struct Hop {
     first_slot: u32,
     /// The source that is the input, or [`NOBODY`].
     own: u32,
-    /// Otherwise it copies the bits of its one source.
-    folds: bool,
-    /// Whether the fold is the last, which an average divides.
-    finishes: bool,
+    /// The ranks whose inputs its fold covers, or 0 if it copies the bits of its one source. Of an
+    /// average it gives their mean, since their sum could overflow the element type.
+    covers: u32,
+    /// The ranks that each slot covers. The last may cover fewer.
+    slot_covers: u32,
     to: Targets,
 }
 
@@ -85,7 +87,14 @@ impl Kernel for Routed {
     #[inline(always)]
     unsafe fn run(t: Thread<'_>, args: &Args) {
         // SAFETY: the launch meets the conditions of `Args`.
-        unsafe { args.schedule.run(t, &args.comm, args) }
+        unsafe {
+            launch::run::<false>(
+                t,
+                &args.comm,
+                #[inline(always)]
+                |t| args.schedule.run(t, &args.comm, args),
+            )
+        }
     }
 }
 
@@ -131,6 +140,7 @@ impl Args {
         };
         let place = |inbox: Global<Pack>, slot: u32, k| inbox.at((slot * chunk + pack(k)).into());
         let (mut packs, mut folded) = ([Pack::ZERO; BATCH], [op.start(); BATCH]);
+        let mut uncovered = hop.covers;
         // SAFETY: the caller vouches for the hop.
         unsafe {
             for source in 0..hop.sources {
@@ -142,14 +152,15 @@ impl Args {
                         packs[k] = t.load(place(step.inbox(), slot, k));
                     }
                 });
-                if hop.folds {
-                    unroll!(k < BATCH => { op.take(&mut folded[k], dtype, [packs[k]], 1) });
+                if hop.covers > 0 {
+                    let weight = if source == hop.own { 1 } else { hop.slot_covers.min(uncovered) };
+                    uncovered -= weight;
+                    unroll!(k < BATCH => { op.take_weighted(&mut folded[k], dtype, packs[k], weight as f32) });
                 }
             }
             unroll!(k < BATCH => {
-                if hop.folds {
-                    let values = if hop.finishes { op.finish(folded[k], comm.world) } else { folded[k] };
-                    packs[k] = dtype.narrow(values);
+                if hop.covers > 0 {
+                    packs[k] = dtype.narrow(op.finish(folded[k], dtype, hop.covers));
                 }
             });
             let Targets { first, end, stride, except, slot } = hop.to;
@@ -179,8 +190,8 @@ impl Hop {
         sources: 1,
         first_slot: 0,
         own: NOBODY,
-        folds: false,
-        finishes: false,
+        covers: 0,
+        slot_covers: 1,
         to: Targets::NONE,
     };
 

@@ -72,8 +72,8 @@ impl Args {
             sources: 1 + u32::from(folds),
             first_slot: lag.saturating_sub(1),
             own: if lag < world { 0 } else { NOBODY },
-            folds,
-            finishes: lag == world - 1,
+            covers: if folds { lag + 1 } else { 0 },
+            slot_covers: lag,
             to: if lag < 2 * (world - 1) { next } else { Targets::NONE },
         }
     }
@@ -96,7 +96,7 @@ impl Args {
             (0, 1..) => Hop { own: 0, to: Targets::one(leader, Some(place - 1)), ..hop },
             (1, 0) => {
                 let to = Targets::one(0, Some(results + group));
-                Hop { sources: group_end - leader, own: 0, folds: true, to, ..hop }
+                Hop { sources: group_end - leader, own: 0, covers: group_end - leader, to, ..hop }
             }
             // Rank 0 serves its own members along with the other leaders.
             (2 | 3, 0) if group == 0 => {
@@ -105,8 +105,8 @@ impl Args {
                 Hop {
                     lag: 2,
                     sources: world.div_ceil(size),
-                    folds: true,
-                    finishes: true,
+                    covers: world,
+                    slot_covers: size,
                     to,
                     ..down
                 }
@@ -139,7 +139,7 @@ impl Args {
         };
         if part == self.comm.rank {
             let (sources, output_offset) = (self.comm.world, Some(0));
-            Hop { lag: 1, sources, own: part, folds: true, finishes: true, output_offset, ..hop }
+            Hop { lag: 1, sources, own: part, covers: sources, output_offset, ..hop }
         } else {
             Hop { own: 0, to: Targets::one(part, None), ..hop }
         }

@@ -3,6 +3,7 @@
 //! None of them waits for another block or GPU, so their grids may be of any size. Each works on
 //! [tiles](tiles::Tiles), and may be a dependent launch.
 
+pub mod commit;
 pub mod expand;
 pub mod feedback;
 mod fragment;

@@ -28,10 +28,28 @@ pub struct Operands {
 #[repr(C)]
 pub struct SgdArgs {
     pub operands: Operands,
-    /// Of the gradients. NaN skips the step.
-    pub factor: Scalar,
+    /// What [`ReadFactor`] gave.
+    pub factor: Global<f32>,
     pub rate: Scalar,
     pub decay: f32,
+}
+
+/// The factor of a step's gradients. NaN skips the step.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Factor {
+    pub given: Scalar,
+    /// A list in host memory, of the communicators whose calls come before the step. A node holds
+    /// the address of a status word or 0, and that of the next node or 0.
+    pub statuses: Global<u64>,
+}
+
+/// A launch of one thread is sound if all that it names is live.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct FactorArgs {
+    pub factor: Factor,
+    pub output: Global<f32>,
 }
 
 /// A launch of one thread is sound if all that it names is live.
@@ -40,7 +58,7 @@ pub struct SgdArgs {
 pub struct AdvanceArgs {
     pub steps: Global<u64>,
     pub coefficients: Global<Pack>,
-    pub factor: Scalar,
+    pub factor: Factor,
     pub rate: Scalar,
     pub betas: [f64; 2],
     pub decay: f64,
@@ -59,12 +77,45 @@ pub struct AdamWArgs {
     pub epsilon: f32,
 }
 
+/// Settles once, for all blocks of the launch after it, whether a step of SGD is skipped.
+pub struct ReadFactor;
+
 pub struct Sgd;
 
 /// Counts a step of AdamW unless it is skipped, and works out what all its elements share.
 pub struct Advance;
 
 pub struct AdamW;
+
+impl Factor {
+    /// NaN if one of the communicators has failed: the gradients are then no result.
+    #[inline(always)]
+    unsafe fn read(self, t: Thread<'_>) -> f32 {
+        // SAFETY: the caller vouches for the scalar, the nodes and the words that they name.
+        unsafe {
+            let (mut factor, mut node) = (self.given.read(t), self.statuses);
+            while !node.is_null() {
+                let status = Global::<u32>::new(t.load_relaxed(node));
+                node = Global::new(t.load_relaxed(node.at(1)));
+                if !status.is_null() && t.load_relaxed(status) != 0 {
+                    factor = f32::NAN;
+                }
+            }
+            factor
+        }
+    }
+}
+
+impl Kernel for ReadFactor {
+    type Args = FactorArgs;
+
+    #[inline(always)]
+    unsafe fn run(t: Thread<'_>, args: &FactorArgs) {
+        begin(t);
+        // SAFETY: the launch meets the conditions of `FactorArgs`.
+        unsafe { t.store(args.output, args.factor.read(t)) }
+    }
+}
 
 impl Kernel for Sgd {
     type Args = SgdArgs;
@@ -75,7 +126,7 @@ impl Kernel for Sgd {
         begin(t);
         // SAFETY: the launch meets the conditions of `Operands`.
         unsafe {
-            let (factor, rate) = (args.factor.read(t), args.rate.read(t));
+            let (factor, rate) = (t.load(args.factor), args.rate.read(t));
             let fetched = args.operands.fetch(t);
             let (tile, mut values, gradients) = fetched.unpack(t, &args.operands);
             for_elements!(k < BATCH, j => {

@@ -24,19 +24,24 @@ impl Sources {
     }
 
     /// Sums what `decode` gives for each source, in their order, and divides by their number. One
-    /// source's bits are kept.
+    /// source's bits are kept. The sum is scaled down by a power of two, so that it cannot
+    /// overflow.
     #[inline(always)]
     pub(super) fn average(self, decode: impl Fn(u32) -> [Quad; BATCH]) -> [Quad; BATCH] {
         let (mut sums, mut source) = ([[0.0; 4]; BATCH], 0);
+        let scale = f32::from_bits((127 - 32 + self.count.wrapping_sub(1).leading_zeros()) << 23);
         while source < self.count {
-            let quads = decode(source);
+            let mut quads = decode(source);
+            if self.count > 1 {
+                for_elements!(k < BATCH, j => { quads[k][j] *= scale });
+            }
             for_elements!(k < BATCH, j => {
                 sums[k][j] = if source == 0 { quads[k][j] } else { sums[k][j] + quads[k][j] };
             });
             source += 1;
         }
         if self.count > 1 {
-            for_elements!(k < BATCH, j => { sums[k][j] /= self.count as f32 });
+            for_elements!(k < BATCH, j => { sums[k][j] /= self.count as f32 * scale });
         }
         sums
     }

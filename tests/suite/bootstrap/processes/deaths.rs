@@ -22,19 +22,38 @@ on_both! {
             let (queue, len) = (queue(backend, me), backend.sized(600, 100_000));
             for (world, victim, link) in [(4, 3, Link::Peer), (3, 0, Link::Host)] {
                 println!("killing rank {victim} of {world}, {link}");
-                let (builder, id) = (patient().timeout(TIMEOUT).link(link), shared_id(me));
+                let (builder, id) = (patient().timeout(Duration::from_secs(3600)).link(link), shared_id(me));
                 let mut comm = root_first(me, 0, || builder.join(&queue, me.rank, world, &id)).unwrap();
                 let steps = [Step::new(Type::F32, len, Algorithm::TwoShot), Step::new(Type::F32, len, Codec::Raw)];
                 let mut script = RankScript::new(&comm, &steps);
-                let (error, took) = call_until_killed(&mut comm, &mut script, me, victim);
-                assert!(matches!(error, Error::Timeout { rank, .. } if rank == me.rank), "{error}");
-                assert!(took < 10 * TIMEOUT, "the error took {took:?}");
-                assert_error!(comm.barrier(), Error::Timeout { .. });
+                let (error, _) = call_until_killed(&mut comm, &mut script, me, victim);
+                assert!(matches!(error, Error::RankLost { rank, .. } if rank == victim), "{error}");
+                assert_error!(comm.barrier(), Error::RankLost { .. });
                 drop(comm);
                 queue.synchronize().unwrap();
                 assert_ne!(me.rank, victim);
             }
             assert_healthy(&mut patient().join(&queue, me.rank - 1, 2, &shared_id(me)).unwrap(), me);
+        });
+    }
+
+    /// Rank 0 is the root. Its leaving is no failure of the call that it has finished, and it does
+    /// not take the others' means of noticing with it.
+    fn a_rank_that_ends_after_its_calls_fails_only_the_calls_that_it_missed(backend) {
+        Children::new(3).run(|me| {
+            let (queue, id) = (queue(backend, me), shared_id(me));
+            let builder = patient().timeout(Duration::from_secs(3600));
+            let mut comm = root_first(me, 0, || builder.join(&queue, me.rank, 3, &id)).unwrap();
+            let mut script = RankScript::new(&comm, &[Step::new(Type::F32, 64, Algorithm::TwoShot)]);
+            script.call(&mut comm).unwrap();
+            if me.rank == 0 {
+                return;
+            }
+            me.barrier();
+            std::thread::sleep(Duration::from_millis(1200));
+            script.check();
+            assert_error!(script.call(&mut comm), Error::RankLost { rank: 0, .. });
+            me.barrier();
         });
     }
 

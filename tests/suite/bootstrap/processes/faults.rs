@@ -51,7 +51,6 @@ fn another_setting_is_named_with_its_values() {
         for (name, odd, odd_value) in [
             ("workspace_bytes", patient().workspace_bytes(1 << 20), "1048576"),
             ("link", patient().link(Link::Host), "host"),
-            ("checking", patient().checking(true), "true"),
         ] {
             let builder = if me.rank == 2 { odd } else { patient() };
             for way in [join, join_through] {

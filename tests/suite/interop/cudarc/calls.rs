@@ -182,7 +182,7 @@ fn gpu_timeout_and_abort_are_reported() {
     });
     assert!(start.elapsed() < Duration::from_secs(5));
 
-    let impatient = builder().timeout(Duration::from_millis(500));
+    let impatient = builder().timeout(Duration::from_millis(500)).trap_on_failure(false);
     let ranks = Comm::for_streams(&impatient, ranks.iter().map(Comm::stream).collect()).unwrap();
     ranks[0].all_reduce_in_place(&mut buffer, &ReduceOp::Sum).unwrap();
     ranks[0].stream().synchronize().unwrap();

@@ -3,13 +3,16 @@
 mod against_nccl;
 mod calls;
 mod example;
+mod failures;
+mod graphs;
 mod programs;
 mod streams;
 
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaContext, CudaSlice, CudaStream, DeviceRepr};
+use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+use cudarc::driver::{CudaContext, CudaGraph, CudaSlice, CudaStream, DeviceRepr};
 use rankfold::cudarc::{Comm, NcclError};
 use rankfold_tests::backend::builder;
 
@@ -35,6 +38,15 @@ fn upload<T: DeviceRepr>(stream: &Arc<CudaStream>, values: &[T]) -> CudaSlice<T>
     let buffer = stream.clone_htod(values).unwrap();
     stream.synchronize().unwrap();
     buffer
+}
+
+fn capture(stream: &Arc<CudaStream>, enqueue: impl FnOnce()) -> CudaGraph {
+    stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).unwrap();
+    enqueue();
+    let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
+    let graph = stream.end_capture(flags).unwrap().unwrap();
+    graph.upload().unwrap();
+    graph
 }
 
 fn download<T: DeviceRepr>(comm: &Comm, buffer: &CudaSlice<T>) -> Vec<T> {

@@ -5,13 +5,11 @@ use std::time::Duration;
 use std::{ptr, thread};
 
 use cudarc::driver::CudaContext;
-use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use rankfold::cudarc::{Comm, ReduceOp};
 use rankfold::{Device, Queue};
 use rankfold_tests::backend::{builder, claim_gpus};
-use rankfold_tests::children::Children;
 
-use super::{download, pair, untracked_context, upload};
+use super::{capture, download, pair, untracked_context, upload};
 use crate::failures::bad_input::{assert_refused, assert_usable};
 
 const SUM: &ReduceOp = &ReduceOp::Sum;
@@ -124,28 +122,17 @@ fn gpu_per_thread_stream_keeps_one_order_across_threads() {
     thread::spawn(on_a_thread_of_its_own).join().unwrap();
 }
 
-/// In a process of its own, because the streams that it leaks would take other tests' hardware
-/// queues.
 #[test]
 fn gpu_graph_can_be_launched_after_its_comm_is_dropped() {
     let _alone = claim_gpus();
-    Children::new(1).run(|_| launch_graphs_after_a_drop());
-}
-
-fn launch_graphs_after_a_drop() {
     let context = untracked_context();
     let streams = [context.per_thread_stream(), context.new_stream().unwrap()];
     let ranks = Comm::for_streams(&builder(), streams.to_vec()).unwrap();
     let mut buffers = [0, 1].map(|rank| upload(&streams[rank], &[1.0 + rank as f32; LEN]));
     let graphs = [0, 1].map(|rank| {
-        streams[rank]
-            .begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
-            .unwrap();
-        ranks[rank].all_reduce_in_place(&mut buffers[rank], SUM).unwrap();
-        let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
-        let graph = streams[rank].end_capture(flags).unwrap().unwrap();
-        graph.upload().unwrap();
-        graph
+        capture(&streams[rank], || {
+            _ = ranks[rank].all_reduce_in_place(&mut buffers[rank], SUM).unwrap()
+        })
     });
     // A launch on one rank matches a plain call on the other.
     graphs[0].launch().unwrap();

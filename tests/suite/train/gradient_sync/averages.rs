@@ -87,13 +87,11 @@ on_both! {
         }
     }
 
-    fn no_tensors_or_only_empty_ones_send_nothing(backend) {
+    fn no_tensors_or_only_empty_ones_make_an_empty_message(backend) {
         let mut group = Group::new(backend, 2, Queues::Separate);
         for (form, lens) in WAYS.into_iter().flat_map(|form| [(form, vec![]), (form, vec![0, 0])]) {
             let mut rig = Rig::<bf16>::new(&group, &Case { form, lens, bucket_len: 0 }, 0);
-            // The other rank stays away.
-            rig.ranks[0].sync.finish(&mut group.comms[0]).unwrap();
-            rig.check();
+            rig.step(&mut group);
             assert_eq!(rig.ranks[0].sync.message_bytes(), 0);
         }
     }

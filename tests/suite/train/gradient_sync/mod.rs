@@ -1,6 +1,7 @@
 //! Averaging the ranks' gradients with `GradientSync`.
 
 mod averages;
+mod failed_steps;
 mod failures;
 mod model;
 mod rig;

@@ -54,6 +54,7 @@ pub(super) struct Call {
     pub late: Option<(usize, u64)>,
 }
 
+#[derive(Clone)]
 pub(super) struct Batch {
     pub calls: Vec<Call>,
     pub output_bytes: usize,

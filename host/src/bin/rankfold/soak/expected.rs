@@ -63,12 +63,10 @@ impl Inputs {
             Kind::AllReduce(op, Method::Exact(Algorithm::Ring)) => ring(&inputs, op, dtype),
             Kind::AllReduce(op, Method::Exact(Algorithm::Tree)) => {
                 let groups = inputs.chunks((world as f64).sqrt().ceil() as usize);
-                fold(
-                    &groups.map(|group| fold(group, op, 1, dtype)).collect::<Vec<_>>(),
-                    op,
-                    world,
-                    dtype,
-                )
+                let partials: Vec<_> = groups
+                    .map(|group| (fold(group, op, group.len(), dtype), group.len()))
+                    .collect();
+                fold_partials(&partials, op, dtype)
             }
             Kind::AllReduce(op, Method::Encoded(codec)) => {
                 let coded = |values: &[f32]| codec.decode::<f32>(&codec.encode(values), call.len);
@@ -138,6 +136,18 @@ fn fold(inputs: &[impl AsRef<[f32]>], op: Op, count: usize, dtype: Type) -> Vec<
     folded.into_iter().map(|value| dtype.round(value / divisor)).collect()
 }
 
+/// Each comes with the number of ranks that it covers. Those of an average are means.
+fn fold_partials(partials: &[(Vec<f32>, usize)], op: Op, dtype: Type) -> Vec<f32> {
+    if op != Op::Average {
+        return fold(&Vec::from_iter(partials.iter().map(|(values, _)| values)), op, 1, dtype);
+    }
+    let ranks = partials.iter().map(|(_, ranks)| ranks).sum::<usize>() as f32;
+    let sum = |i: usize| {
+        partials.iter().fold(-0.0, |sum, (means, ranks)| means[i].mul_add(*ranks as f32, sum))
+    };
+    (0..partials[0].0.len()).map(|i| dtype.round(sum(i) / ranks)).collect()
+}
+
 fn ring(inputs: &[&[f32]], op: Op, dtype: Type) -> Vec<f32> {
     let (world, len) = (inputs.len(), inputs[0].len());
     let share = |first: usize| {
@@ -145,7 +155,7 @@ fn ring(inputs: &[&[f32]], op: Op, dtype: Type) -> Vec<f32> {
             &inputs[(first + hop) % world][first * len / world..(first + 1) * len / world]
         };
         (1..world).fold(of(0).to_vec(), |folded, hop| {
-            fold(&[&folded[..], of(hop)], op, if hop + 1 == world { world } else { 1 }, dtype)
+            fold_partials(&[(of(hop).to_vec(), 1), (folded, hop)], op, dtype)
         })
     };
     (0..world).flat_map(share).collect()

@@ -1,8 +1,10 @@
-//! `rankfold soak`: random collectives with every result checked, and then a search for leaks.
+//! `rankfold soak`: random collectives with every result checked, planted faults, and then a search
+//! for leaks.
 
 mod calls;
 mod check;
 mod expected;
+mod faults;
 mod leaks;
 mod rig;
 
@@ -62,6 +64,7 @@ pub(super) fn run(options: &Options) -> Result<()> {
 
     let (start, seconds) = (Instant::now(), Duration::from_secs(options.seconds.into()));
     let (mut rng, mut calls, mut groups) = (fastrand::Rng::with_seed(options.seed), 0, 0);
+    let mut faults = 0;
     let progress = Progress::new(options.seconds.into());
     while groups == 0 || start.elapsed() < seconds {
         let world = rng.usize(2..=devices.len());
@@ -72,6 +75,9 @@ pub(super) fn run(options: &Options) -> Result<()> {
         let mut rig = Rig::new(comms, scale.max_len, &mut rng)?;
         for _ in (0..scale.batches).take_while(|&done| done == 0 || start.elapsed() < seconds) {
             let batch = Batch::random(world, scale, &mut rng);
+            // The runs after it show that a reset leaves nothing behind.
+            rig.run_with_fault(&batch, &mut rng).with_context(|| place.clone())?;
+            faults += 1;
             rig.run(&batch, scale.runs, &mut rng).with_context(|| place.clone())?;
             calls += scale.calls * scale.runs;
             progress.reach(start.elapsed().as_secs());
@@ -81,5 +87,6 @@ pub(super) fn run(options: &Options) -> Result<()> {
     }
     drop(progress);
     say(&format!("{calls} calls on {groups} groups: none wrong, and no hang"))?;
+    say(&format!("{faults} planted faults: every rank got an error and no result"))?;
     leaks::search(&builder, &devices[..2], options.cycles)
 }

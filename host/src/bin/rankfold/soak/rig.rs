@@ -2,7 +2,7 @@
 //!
 //! Runs alternate between two sets of inputs, so a result that is left over is wrong.
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use fastrand::Rng;
 use rankfold_kernels::Global;
 use rankfold_kernels::local::timing::{Gate, GateArgs};
@@ -10,6 +10,7 @@ use rankfold_kernels::local::timing::{Gate, GateArgs};
 use super::calls::{Batch, Call, Kind, Type};
 use super::check::check;
 use super::expected::{EPSILON, Inputs};
+use super::faults::{Fault, check_poison};
 use rankfold::internal::{self, cast, cast_mut};
 use rankfold::{
     Buffer, Communicator, Element, Function, Graph, InOut, Op, Queue, RmsNorm, Shape, Steps, View,
@@ -88,17 +89,8 @@ impl Rig {
     /// In each run, each rank replays a graph or makes plain calls, and every output is checked.
     /// Returns the output arenas of the first.
     pub fn run(&mut self, batch: &Batch, runs: usize, rng: &mut Rng) -> Result<Vec<Vec<u8>>> {
-        let mut all: Vec<(Arenas, Graph)> = Vec::new();
-        for rank in &mut self.ranks {
-            let (queue, comm) = (rank.comm.queue().clone(), &rank.comm);
-            let zeros = |len| {
-                if batch.is_registered { comm.registered_zeros(len) } else { queue.zeros(len) }
-            };
-            let mut arenas =
-                Arenas { input: zeros(rank.sets[0].len())?, output: zeros(batch.output_bytes)? };
-            let graph = queue.capture(|| rank.enqueue_all(batch, &mut arenas))?;
-            all.push((arenas, graph));
-        }
+        let all = self.ranks.iter_mut().map(|rank| rank.capture(batch));
+        let mut all = all.collect::<Result<Vec<_>>>()?;
         let mut verified: [Option<Vec<Vec<u8>>>; 2] = [None, None];
         for run in 0..runs {
             for Rival { steps, from, to } in &mut self.rivals {
@@ -124,9 +116,49 @@ impl Rig {
         self.rivals.iter().try_for_each(|rival| rival.to.queue().synchronize())?;
         Ok(verified[0].take().unwrap_or_default())
     }
+
+    /// Runs the batch once with a fault on one rank, checks what every rank gets, and resets.
+    pub fn run_with_fault(&mut self, batch: &Batch, rng: &mut Rng) -> Result<()> {
+        let (world, (fault, odd_batch)) = (self.ranks.len(), Fault::random(batch, rng));
+        let odd = rng.usize(..world);
+        let batch_of = |rank: usize| if rank == odd { &odd_batch } else { batch };
+        // A graph has all its calls enqueued before any fails.
+        let all = self.ranks.iter_mut().map(|rank| rank.capture(batch_of(rank.comm.rank())));
+        let all = all.collect::<Result<Vec<_>>>()?;
+        all.iter().try_for_each(|(_, graph)| graph.replay())?;
+        if fault == Fault::Absent {
+            self.ranks.iter().for_each(|rank| rank.comm.abort_handle().abort());
+        }
+        let mut check = || {
+            for (number, rank) in self.ranks.iter().enumerate() {
+                fault.check_error(number, rank.comm.queue().synchronize())?;
+            }
+            std::thread::scope(|scope| {
+                let resets =
+                    self.ranks.iter_mut().map(|Rank { comm, .. }| scope.spawn(|| comm.reset()));
+                Vec::from_iter(resets)
+                    .into_iter()
+                    .try_for_each(|reset| reset.join().expect("a reset does not panic"))
+            })?;
+            all.iter().enumerate().try_for_each(|(rank, (arenas, _))| {
+                check_poison(batch_of(rank), rank, world, &arenas.output.to_vec()?)
+            })
+        };
+        check().with_context(|| format!("with the fault {fault:?} on rank {odd}"))
+    }
 }
 
 impl Rank {
+    fn capture(&mut self, batch: &Batch) -> Result<(Arenas, Graph)> {
+        let (queue, comm) = (self.comm.queue().clone(), &self.comm);
+        let zeros =
+            |len| if batch.is_registered { comm.registered_zeros(len) } else { queue.zeros(len) };
+        let mut arenas =
+            Arenas { input: zeros(self.sets[0].len())?, output: zeros(batch.output_bytes)? };
+        let graph = queue.capture(|| self.enqueue_all(batch, &mut arenas))?;
+        Ok((arenas, graph))
+    }
+
     fn enqueue_all(&mut self, batch: &Batch, arenas: &mut Arenas) -> rankfold::Result<()> {
         batch.calls.iter().try_for_each(|call| match call.dtype {
             Type::F32 => self.enqueue::<f32>(call, arenas),

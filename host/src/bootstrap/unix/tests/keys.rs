@@ -96,12 +96,16 @@ fn ids_differ_and_keep_their_secret() {
 
 #[test]
 fn the_innermost_launcher_wins() {
+    let place = |variables: &str| {
+        let job = job(variables).unwrap();
+        (job.rank(), job.world_size(), job.local_rank())
+    };
     let slurm = format!("{SRUN} PMI_RANK=0 PMI_SIZE=7 RANK=0");
-    assert_eq!(job(&slurm).unwrap(), job(SRUN).unwrap());
+    assert_eq!(place(&slurm), place(SRUN));
     for inner in [TORCHRUN, OPEN_MPI, HYDRA] {
-        assert_eq!(job(&format!("{slurm} {inner}")).unwrap(), job(inner).unwrap());
+        assert_eq!(place(&format!("{slurm} {inner}")), place(inner));
     }
-    assert_eq!(job(&format!("{OPEN_MPI} {TORCHRUN}")).unwrap(), job(TORCHRUN).unwrap());
+    assert_eq!(place(&format!("{OPEN_MPI} {TORCHRUN}")), place(TORCHRUN));
 }
 
 #[test]
@@ -116,6 +120,18 @@ fn a_bad_variable_is_named() {
             assert_all_say(outcomes.into(), name);
         }
     }
+}
+
+#[test]
+fn any_job_id_tells_jobs_apart_whichever_variables_give_the_ranks() {
+    for launcher in [TORCHRUN, OPEN_MPI, HYDRA, SRUN] {
+        for id in ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "LSB_JOBINDEX", "PMIX_NAMESPACE"] {
+            let name = |value| job(&format!("{launcher} {id}={value}")).unwrap().name().unwrap();
+            assert!(name(1) == name(1) && name(1) != name(2), "{id} under {launcher}");
+        }
+    }
+    let under_hydra = |proxy| job_as(&format!("{TORCHRUN} MPI_LOCALRANKID=0"), 1000, proxy);
+    assert_ne!(under_hydra("77").unwrap(), under_hydra("78").unwrap());
 }
 
 #[test]

@@ -1,0 +1,51 @@
+//! The thread that prints a failure before its launch traps.
+//!
+//! After a trap, the caller's own waits give only CUDA's code for it, and the program may end at
+//! once. So a launch holds its trap back until the cause has been printed.
+
+use std::io::{self, Write};
+use std::sync::{Arc, Mutex, Weak};
+use std::thread;
+use std::time::Duration;
+
+use super::Status;
+use crate::lock;
+
+const PERIOD: Duration = Duration::from_millis(20);
+
+/// The thread runs while this has entries.
+static WATCHED: Mutex<Vec<Weak<Status>>> = Mutex::new(Vec::new());
+
+pub(super) fn watch(status: &Arc<Status>) {
+    let mut watched = lock(&WATCHED);
+    // Without the thread, a launch traps all the same, a second later.
+    if !watched.is_empty()
+        || thread::Builder::new().name("rankfold-traps".into()).spawn(run).is_ok()
+    {
+        watched.push(Arc::downgrade(status));
+    }
+}
+
+fn run() {
+    loop {
+        thread::sleep(PERIOD);
+        let statuses: Vec<_> = {
+            let mut watched = lock(&WATCHED);
+            watched.retain(|status| status.strong_count() > 0);
+            if watched.is_empty() {
+                return;
+            }
+            watched.iter().filter_map(Weak::upgrade).collect()
+        };
+        for status in statuses {
+            status.announce_trap(|error| {
+                // A closed standard error must not keep the trap from coming.
+                let _ = writeln!(
+                    io::stderr(),
+                    "rankfold: {error}. The call now traps, so that every wait in its CUDA context \
+                     fails (see `CommunicatorBuilder::trap_on_failure`)."
+                );
+            });
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! What every collective launch does around its data: compare the call, and poison the outputs if
+//! it fails.
+//!
+//! A launch has one cluster more than its *data blocks*. One warp of that, in the *signature
+//! block*, [compares the signatures](super::signature) while the data moves, so the comparison adds
+//! no latency. A difference ends the data blocks' waits as a timeout does.
+//!
+//! # Why the poison is the last word
+//!
+//! Some warps may have written their part of the outputs, rightly or not, when another gives up.
+//! So each data warp adds 1 to an exit count after its last store, and the signature warp subtracts
+//! their number. The count is spread over several words, and between launches it sums to 0.
+//!
+//! The first warp that ends in failure waits for that sum. Its own share is in, so it sees 0 only
+//! once every share is. That wait ends, because all other waits do once the rank has failed. A
+//! fence before each share would lengthen every call. In its place the warp waits [`SETTLE_NS`]
+//! more, and we rely on a store that has been issued having landed by then.
+
+use super::device_comm::{DeviceComm, STATE_WORDS};
+use super::signature;
+use super::wait::rolled;
+use crate::arch::target::no_unroll;
+use crate::span::Span;
+use crate::{Global, Pack, Thread, warp};
+
+/// The word after [`LOST_WORD`](super::wait::LOST_WORD) says whether a failed launch traps, which
+/// fails every later wait in its CUDA context.
+pub const TRAP_WORD: usize = 2;
+pub const NO_TRAP: u32 = 0;
+/// It traps once the host has printed the cause, or after [`PRINT_NS`].
+pub const TRAP_WHEN_PRINTED: u32 = 1;
+pub const TRAP_NOW: u32 = 2;
+
+pub const PRINT_NS: u64 = 1_000_000_000;
+
+/// A hundred times the latency of a store.
+pub const SETTLE_NS: u64 = 100_000;
+
+/// Runs a whole kernel. `data` gets the data blocks as its grid, and returns whether this thread
+/// knows that the rank has given up. With `EXACT`, the world is at most a warp.
+///
+/// # Safety
+/// Every thread of the grid calls this once, before it touches global memory. `comm` describes a
+/// live communicator and this launch, which has whole warps, and the call's outputs are live.
+#[inline(always)]
+pub unsafe fn run<const EXACT: bool>(
+    t: Thread<'_>,
+    comm: &DeviceComm,
+    data: impl FnOnce(Thread<'_>) -> bool,
+) {
+    // SAFETY: the caller has the same duties, and each warp takes one branch as a whole.
+    unsafe {
+        // The branches do not join again, or `ptxas` would take the data's for divergent, and use
+        // more registers in it.
+        if t.block() >= comm.data_blocks {
+            if (t.block() == comm.data_blocks) & (t.warp() == 0) {
+                let has_failed = match EXACT {
+                    true => signature::exchange::<1>(t, comm, None),
+                    false => signature::exchange::<2>(t, comm, None),
+                };
+                let data_warps = comm.data_blocks * (t.block_size() / warp::SIZE);
+                exit(t, comm, has_failed, data_warps.wrapping_neg());
+            }
+            return;
+        }
+        let has_failed = data(t.within(comm.data_blocks, comm.data_clusters));
+        exit(t, comm, has_failed, 1);
+    }
+}
+
+/// Ends a warp. If any lane `has_failed`, the launch poisons the outputs.
+///
+/// # Safety
+/// As for [`run`], and the whole warp makes this call. The launch's shares sum to 0.
+#[inline(always)]
+pub unsafe fn exit(t: Thread<'_>, comm: &DeviceComm, has_failed: bool, share: u32) {
+    // SAFETY: the caller brings the warp, and vouches for the memory.
+    unsafe {
+        let mut is_first = false;
+        if t.any(has_failed) {
+            core::hint::cold_path();
+            is_first = t.any(t.lane() == 0 && t.fetch_or(comm.election_word(), 1) == 0);
+        }
+        if t.lane() == 0 {
+            t.add(comm.exit_word(t.block() % STATE_WORDS), share);
+        }
+        if is_first {
+            core::hint::cold_path();
+            if t.lane() == 0 {
+                wait_for_other_warps(t, comm);
+            }
+            t.warp_barrier();
+            poison(t, comm.call.outputs[0]);
+            poison(t, comm.call.outputs[1]);
+            if t.lane() == 0 {
+                t.store_relaxed(comm.election_word(), 0);
+                trap_if_asked(t, comm);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn wait_for_other_warps(t: Thread<'_>, comm: &DeviceComm) {
+    loop {
+        let mut sum = 0u32;
+        for word in rolled(0, STATE_WORDS) {
+            // SAFETY: the communicator is live.
+            sum = sum.wrapping_add(unsafe { t.load_relaxed(comm.exit_word(word)) });
+        }
+        if sum == 0 {
+            break;
+        }
+        t.idle(u64::MAX);
+    }
+    let settled = t.clock_ns() + SETTLE_NS;
+    while t.clock_ns() < settled {
+        t.idle(settled);
+    }
+}
+
+/// Sets every bit of a span whose address and size may be odd.
+#[inline(always)]
+unsafe fn poison(t: Thread<'_>, Span { start, bytes }: Span) {
+    let (start, lane): (Global<u8>, _) = (start.cast(), u64::from(t.lane()));
+    let head = (start.address().wrapping_neg() % Pack::BYTES).min(bytes);
+    let tail = bytes - (bytes - head) % Pack::BYTES;
+    // SAFETY: every store lies in the span, and the packs are aligned.
+    unsafe {
+        if lane < head {
+            t.store(start.at(lane), u8::MAX);
+        }
+        let mut at = head + lane * Pack::BYTES;
+        while at < tail {
+            no_unroll();
+            t.store(start.at(at).cast(), Pack([u32::MAX; 4]));
+            at += u64::from(warp::SIZE) * Pack::BYTES;
+        }
+        if tail + lane < bytes {
+            t.store(start.at(tail + lane), u8::MAX);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn trap_if_asked(t: Thread<'_>, comm: &DeviceComm) {
+    let deadline = t.clock_ns() + PRINT_NS;
+    loop {
+        // SAFETY: the communicator is live.
+        let asked = unsafe { t.load_relaxed(comm.status.at(TRAP_WORD as u64)) };
+        if asked == NO_TRAP {
+            return;
+        }
+        if (asked == TRAP_NOW) | (t.clock_ns() >= deadline) {
+            return t.trap();
+        }
+        t.idle(deadline);
+    }
+}
