@@ -37,7 +37,12 @@ pub(super) fn search(builder: &CommunicatorBuilder, devices: &[Device], cycles: 
         }
         Usage::now(&queues)
     };
-    let (before, after) = (run(WARM_UP_CYCLES)?, run(cycles)?);
+    let (mut before, mut after) = (run(WARM_UP_CYCLES)?, run(cycles)?);
+    // A leak grows in every run, and a pool that reaches a new peak only once.
+    if after.host_kib - before.host_kib > HOST_SLACK_KIB {
+        before.host_kib = after.host_kib;
+        after = run(cycles)?;
+    }
     let (device, host) = (after.device_kib - before.device_kib, after.host_kib - before.host_kib);
     let descriptors = after.descriptors - before.descriptors;
     let growth = format!(
