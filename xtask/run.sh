@@ -6,14 +6,14 @@ here=$(cd "$(dirname "$0")" && pwd) || exit
 export RANKFOLD_BIN=$here/rankfold
 # Ranks that share a GPU need a hardware queue each.
 export CUDA_DEVICE_MAX_CONNECTIONS=32
+# For cuBLAS.
+export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/cuda/lib64
 
 tests() { "$here/tests/suite" gpu --test-threads=1 && "$here/tests/cli" --test-threads=1; }
 
 examples() {
   "$here/examples/two_ranks" && "$here/examples/demo" "$here/data/tensor_parallel.safetensors" &&
-    "$here/examples/data_parallel" &&
-    LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/cuda/lib64 \
-      "$here/examples/tensor_parallel" || return
+    "$here/examples/data_parallel" && "$here/examples/tensor_parallel" || return
   local folder status
   folder=$(mktemp -d) || return
   "$here/examples/gradient_step" "$here/data/gradients.safetensors" --out "$folder/out" --max-norm 0.25

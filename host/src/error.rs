@@ -162,6 +162,15 @@ pub enum Error {
         to: String,
     },
 
+    /// [Multicast](crate::CommunicatorBuilder::multicast) cannot be used. It is only ever the [cause
+    /// of a fallback](crate::Communicator::fallback_cause).
+    #[error("there is no multicast: {reason}")]
+    #[non_exhaustive]
+    NoMulticast {
+        /// What is missing.
+        reason: String,
+    },
+
     /// The trial exchange at set-up lost or changed data.
     #[error(
         "a trial exchange from rank {peer} to rank {rank} failed: data between their GPUs is \
@@ -294,8 +303,10 @@ pub enum Error {
         cause: String,
     },
 
-    /// Two ranks were given different tuning tables.
-    #[error("ranks {rank} and {peer} have different tuning tables, but all need the same")]
+    /// Two ranks over a mapping were given different tuning tables, or limits on blocks.
+    #[error(
+        "ranks {rank} and {peer} have different tuning tables or `max_blocks`, but all need the same"
+    )]
     #[non_exhaustive]
     TuningsDiffer {
         /// The rank that reports it.
@@ -477,6 +488,7 @@ impl Error {
             | Self::DriverTooOld { .. }
             | Self::GpuTooOld { .. }
             | Self::NoPeerAccess { .. }
+            | Self::NoMulticast { .. }
             | Self::BrokenLink { .. }
             | Self::NoNccl { .. }
             | Self::PeerFailed { .. }

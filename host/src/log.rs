@@ -36,6 +36,17 @@ macro_rules! log {
 
 pub(crate) use log;
 
+/// A warning that also goes to standard error if nobody has said where events go. It is for what
+/// would otherwise cost the user much speed in silence.
+pub(crate) fn warn_user(rank: usize, warning: &str) {
+    log!(warn, rank, "{warning}");
+    if env::var_os("RANKFOLD_LOG").is_none()
+        && dispatcher::get_default(Dispatch::is::<NoSubscriber>)
+    {
+        eprintln!("rankfold: rank {rank} is {warning}");
+    }
+}
+
 #[inline]
 pub(crate) fn emit(event: impl FnOnce()) {
     match &*STDERR {

@@ -5,30 +5,43 @@
 //! its size if there is one.
 
 use crate::collective::{
-    agree, all_gather, all_reduce, coded_two_shot, inter_node, pull, raw_two_shot, reduce_scatter,
-    routed,
+    agree, all_gather, all_reduce, broadcast, coded_two_shot, inter_node, pull, raw_two_shot,
+    reduce_scatter, routed, small_all_reduce, spread,
 };
 use crate::family::families;
 use crate::local::train::{commit, expand, feedback, int8, map, one_bit, optimize, reduce, select};
 use crate::local::{codec, copy, fold, timing};
-use crate::protocol::{channel, peer_barrier, phase};
+use crate::protocol::{channel, peer_barrier};
 use crate::{SyncCounts, norm, warp};
+
+const NORM_BYTES: u32 = norm::shared_bytes(warp::SIZE, 0);
 
 families! {
     OneShot("one_shot", all_reduce::Args): all_reduce::OneShot<N, EXACT>,
-        general(4), exact(2, 4, 8), shared(phase::SHARED_BYTES) => barriers(3);
+        general(4), exact(2, 4, 8), shared(0) => barriers(3);
     TwoShot("two_shot", all_reduce::Args): all_reduce::TwoShot<N, EXACT>,
-        general(4), exact(2, 4, 8), shared(phase::SHARED_BYTES) => barriers(3);
+        general(4), exact(2, 4, 8), shared(0) => barriers(3);
+    SmallOneShot("small_one_shot", all_reduce::Args): small_all_reduce::SmallAllReduce<N, false>,
+        exact(2, 4, 8), shared(0) => barriers(0);
+    SmallTwoShot("small_two_shot", all_reduce::Args): small_all_reduce::SmallAllReduce<N, true>,
+        exact(2, 4, 8), shared(0) => barriers(0);
     NormOneShot("norm_one_shot", norm::Args): norm::OneShot<N, EXACT>,
-        general(4), exact(2, 4, 8), shared(phase::SHARED_BYTES) => of_norm(4, 1);
+        general(4), exact(2, 4, 8), shared(NORM_BYTES) => of_norm(4, 1);
     NormTwoShot("norm_two_shot", norm::Args): norm::TwoShot<N, EXACT>,
-        general(2), exact(2, 4, 8), shared(phase::SHARED_BYTES) => of_norm(4, N);
+        general(2), exact(2, 4, 8), shared(NORM_BYTES) => of_norm(4, N);
+    SmallNormOneShot("small_norm_one_shot", norm::Args): norm::small::Small<N, false>,
+        exact(2, 4, 8), shared(NORM_BYTES) => of_norm(1, 1);
+    SmallNormTwoShot("small_norm_two_shot", norm::Args): norm::small::Small<N, true>,
+        exact(2, 4, 8), shared(NORM_BYTES) => of_norm(1, N);
     NormExchange("norm_exchange", norm::Args): norm::Exchange<N, EXACT>,
-        general(4), exact(2, 4, 8), shared(phase::SHARED_BYTES) => barriers(1);
+        general(4), exact(2, 4, 8), shared(0) => barriers(1);
     NormFinish("norm_finish", norm::Args): norm::Finish<N, EXACT>,
-        general(2), exact(2, 4, 8), shared(phase::SHARED_BYTES) => of_norm(4, N);
-    RawTwoShot("raw", raw_two_shot::Args): raw_two_shot::RawTwoShot<N, { unrolled(N, EXACT, 8) }, EXACT>,
-        general(4), exact(2, 4, 8), shared(channel::SHARED_BYTES) => barriers(2);
+        general(2), exact(2, 4, 8), shared(NORM_BYTES) => of_norm(4, N);
+    NormOverChannels("norm_raw", norm::over_channels::Args):
+        norm::over_channels::OverChannels<N, { 8 / N }>,
+        exact(2, 4, 8), shared(channel::SHARED_BYTES) => of_norm(4, norm::over_channels::WIDTH);
+    RawTwoShot("raw", raw_two_shot::Args): raw_two_shot::RawTwoShot<N, { 8 / N }, EXACT>,
+        general(4), exact(2, 4, 8), shared(channel::SHARED_BYTES) => barriers(3);
     CodedTwoShot("coded", coded_two_shot::Args): coded_two_shot::CodedTwoShot,
         general(1), shared(coded_two_shot::SHARED_BYTES) => barriers(9).shuffles(5 * 3);
     Pull("pull", pull::Args): pull::Pull<N, { unrolled(N, EXACT, 8) }, EXACT, false>,
@@ -37,10 +50,14 @@ families! {
         exact(2, 4, 8), shared(pull::shared_bytes(warp::SIZE, 8)) => barriers(5);
     Routed("routed", routed::Args): routed::Routed,
         general(1), shared(channel::SHARED_BYTES) => barriers(2);
-    AllGather("gather", all_gather::Args): all_gather::AllGather,
-        general(1), shared(phase::SHARED_BYTES) => barriers(3);
-    ReduceScatter("scatter", reduce_scatter::Args): reduce_scatter::ReduceScatter,
-        general(1), shared(phase::SHARED_BYTES) => barriers(3);
+    Spread("spread", spread::Args): spread::Spread,
+        general(1), shared(channel::SHARED_BYTES) => barriers(2);
+    AllGather("gather", all_gather::Args): all_gather::AllGather<N, EXACT>,
+        general(4), exact(2, 4, 8), shared(0) => barriers(3);
+    ReduceScatter("scatter", reduce_scatter::Args): reduce_scatter::ReduceScatter<N, EXACT>,
+        general(4), exact(2, 4, 8), shared(0) => barriers(3);
+    Broadcast("broadcast", broadcast::Args): broadcast::Broadcast<N, EXACT>,
+        general(8), exact(2, 4, 8), shared(0) => barriers(1);
     Agree("agree", agree::Args): agree::Agree,
         general(1), shared(0) => barriers(0);
 }
@@ -110,6 +127,7 @@ crate::entries! {
     timing {
         empty: timing::Empty,
         gate: timing::Gate,
+        producer: timing::Producer,
     }
 }
 

@@ -22,7 +22,7 @@ impl<T> Global<T> {
 
     /// Whether the address is 0, which stands for an argument that is absent.
     #[inline(always)]
-    pub(crate) const fn is_null(&self) -> bool {
+    pub const fn is_null(&self) -> bool {
         self.0 == 0
     }
 

@@ -57,7 +57,7 @@ def main(paths: list[str]) -> None:
     if {case[0] for case in gains} != set(PANELS):
         sys.exit(f"the files need rankfold's auto rows, and TensorRT-LLM's\n{__doc__}")
     highest = math.ceil(2 * max(gains.values())) / 2
-    title = "Speed over TensorRT-LLM's best, in bf16, with all ranks on one H100"
+    title = "Speed over TensorRT-LLM's best behind a producer, in bf16, with all ranks on one H100"
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}"'
         ' font-family="sans-serif" font-size="12" fill="#222">',

@@ -1,4 +1,4 @@
-"""Prints rankfold's all-reduce times beside the peers' best, as Markdown tables.
+"""Prints rankfold's times beside the peers' best, as Markdown tables.
 
 Usage: compare.py ALLREDUCE.csv...    (rankfold's file and the peers', in any order)
 """
@@ -9,10 +9,15 @@ from statistics import geometric_mean
 
 Case = tuple[str, int, int, int]  # op, world, hidden, tokens
 SMALL_TOKENS = 128
-PEER_ALGOS = {"oneshot", "twoshot"}
+PEER_ALGOS = {"oneshot", "twoshot", "auto"}
 
 # Our algo, the peer that does the same job, and the fewest tokens that are compared.
-CONTESTS = [("auto", "trtllm", 1), ("zero_copy", "vllm", 32)]
+CONTESTS = [
+    ("auto", "trtllm", 1),
+    ("auto", "stateless", 1),
+    ("auto", "nccl", 1),
+    ("zero_copy", "vllm", 32),
+]
 
 
 def read(paths: list[str]) -> list[dict[str, str]]:
@@ -49,20 +54,23 @@ def print_table(
         (f"over {SMALL_TOKENS}", SMALL_TOKENS + 1, tokens[-1]),
     ]:
         gains = [theirs[c] / ours[c] for c in cases if low <= c[3] <= high]
+        if not gains:
+            continue
         print(f"{label} tokens: geometric mean {geometric_mean(gains):.2f}x, ", end="")
         print(f"worst {min(gains):.2f}x, best {max(gains):.2f}x")
 
 
 def main(paths: list[str]) -> None:
-    rows = read(paths)
+    rows, tables = read(paths), 0
     for algo, peer, fewest in CONTESTS:
         ours, theirs = fastest(rows, "rankfold", {algo}), fastest(rows, peer, PEER_ALGOS)
         cases = [case for case in ours if case in theirs and case[3] >= fewest]
-        if not cases:
-            sys.exit(f"the files need rankfold's {algo} rows, and those of {peer}\n{__doc__}")
         for op in sorted({case[0] for case in cases}):
             of_op = [case for case in cases if case[0] == op]
             print_table(f"{op}: rankfold's {algo} / {peer}", of_op, ours, theirs)
+            tables += 1
+    if tables == 0:
+        sys.exit(f"the files need rankfold's rows, and a peer's for the same cases\n{__doc__}")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,11 @@
 #!/usr/bin/env bash
 # Builds and runs the peer benchmarks on this machine's GPU (Hopper, CUDA 13). Run fetch.sh first.
-# Usage: run.sh OUTPUT_DIR [PART...]    parts: allreduce single (the default), nccl
-# The nccl part needs NCCL_HOME: include/ and lib/ of an NCCL that has NCCL_MULTI_RANK_GPU_ENABLE.
+# Usage: run.sh OUTPUT_DIR [PART...]    parts: allreduce back_to_back single (the default is all)
 set -uo pipefail
 [ $# -ge 1 ] || { sed -n 's/^# Usage/usage/p' "$0" >&2; exit 2; }
 mkdir -p "$1" && out=$(cd "$1" && pwd) || exit
 shift
-parts=" ${*:-allreduce single} "
+parts=" ${*:-allreduce back_to_back single} "
 cd "$(dirname "$0")" || exit
 [ -d third_party/include ] || { echo "run fetch.sh first" >&2; exit 2; }
 bin=$(mktemp -d)
@@ -27,8 +26,9 @@ build() {
 touch "$bin"/{cublasLt,cublas_v2,curand_kernel}.h
 peer_flags=(-use_fast_math --expt-relaxed-constexpr -DFLASHINFER_ENABLE_BF16 -Ithird_party/include -I"$bin"
   -Xcompiler -Wno-terminate)
-wanted allreduce && build trtllm "${peer_flags[@]}" && build vllm "${peer_flags[@]}"
-wanted nccl && build nccl -I"${NCCL_HOME:?}/include" -L"$NCCL_HOME/lib" -l:libnccl.so.2 -Xlinker -rpath="$NCCL_HOME/lib"
+if wanted allreduce || wanted back_to_back; then
+  build trtllm "${peer_flags[@]}" && build vllm "${peer_flags[@]}" && build floor
+fi
 wanted single && build single_gpu
 for pid in "${builds[@]}"; do wait "$pid" || fail build; done
 note built
@@ -39,25 +39,29 @@ note built
   python3 -m pip list 2>/dev/null | grep -E '^(torch|triton|nvidia-nccl\S*) '
 } >"$out/environment.txt"
 
-# Runs one allreduce peer for at most $2 seconds, resuming after each trial that hangs (exit code 3).
+# Adds to the trials file $1 those of the peer $2. It takes at most $3 seconds, and resumes after
+# each trial that hangs (exit code 3).
 sweep() {
-  local deadline=$((SECONDS + $2)) status=3
+  local deadline=$((SECONDS + $3)) status=3
   while [ $status = 3 ] && [ $SECONDS -lt $deadline ]; do
-    timeout -k 5 $((deadline - SECONDS)) "$bin/$1" "$bin/$1.csv"
+    timeout -k 5 $((deadline - SECONDS)) "$bin/$2" "$bin/trials.csv"
     status=$?
   done
-  [ $status = 0 ] || fail "$1 (exit code $status)"
-  cat "$bin/$1.csv" >>"$out/allreduce_trials.csv"
-  note "$1 done"
+  [ $status = 0 ] || fail "$2 (exit code $status)"
+  cat "$bin/trials.csv" >>"$1" && rm "$bin/trials.csv"
+  note "$2 done"
 }
 
-if wanted allreduce || wanted nccl; then
-  echo peer,op,algo,dtype,world,tokens,hidden,microseconds,min,max,grid,block,cluster,max_error,status \
-    >"$out/allreduce_trials.csv"
-  wanted allreduce && sweep vllm 90 && sweep trtllm 180
-  wanted nccl && sweep nccl 60
-  python3 summarize.py "$out/allreduce_trials.csv" >"$out/allreduce.csv" || fail allreduce results
-fi
+# Writes $1.csv, the best of every peer's trials.
+all_reduces() {
+  local trials=$out/$1_trials.csv
+  echo peer,op,algo,dtype,world,tokens,hidden,microseconds,min,max,grid,block,cluster,max_error,status >"$trials"
+  sweep "$trials" floor 30 && sweep "$trials" vllm 90 && sweep "$trials" trtllm 180
+  python3 summarize.py "$trials" >"$out/$1.csv" || fail "$1 results"
+}
+
+wanted allreduce && all_reduces allreduce
+wanted back_to_back && BACK_TO_BACK=1 all_reduces back_to_back
 
 if wanted single; then
   {

@@ -34,10 +34,13 @@ macro_rules! on_both {
 pub enum Backend {
     /// On a new emulator for each group. With an even seed each rank has a GPU of its own, as users
     /// run it, and with an odd one they share three GPUs or one. The seed also picks the GPUs'
-    /// size, and whether they have clusters.
+    /// size, whether they have clusters, and whether they are on PCIe.
     Emulator(u64, Schedule),
     /// Spread over all visible GPUs.
     Gpu,
+    /// Up to 8 ranks, each on a partition of GPU 0, where it runs the plans of a GPU of its own.
+    #[cfg(feature = "cuda")]
+    Partitions,
 }
 
 /// Keeps other tests off the GPUs, where they would take the hardware queues and the blocks that
@@ -63,7 +66,7 @@ impl Backend {
 
     /// Whether this is the real thing.
     pub fn is_gpu(self) -> bool {
-        matches!(self, Self::Gpu)
+        !matches!(self, Self::Emulator(..))
     }
 
     /// Sets the emulator's seed and schedule. A GPU has its own ideas.
@@ -89,6 +92,11 @@ impl Backend {
                 let count = Device::cuda_count().expect("GPU tests need a GPU");
                 (0..count.min(world)).map(|ordinal| Device::cuda(ordinal).unwrap()).collect()
             }
+            #[cfg(feature = "cuda")]
+            Self::Partitions => {
+                assert!(world <= 8, "{world} ranks on partitions");
+                Device::cuda(0).unwrap().partitions(world.next_power_of_two().max(2)).unwrap()
+            }
             Self::Emulator(seed, schedule) => {
                 let count = world.min([world, 3, world, 1][seed as usize % 4]);
                 let least = (64 * world.div_ceil(count) as u32).next_multiple_of(256);
@@ -98,6 +106,7 @@ impl Backend {
                 let emulator = Emulator::builder().seed(seed).schedule(schedule);
                 emulator
                     .clusters(seed / 12 % 2 == 0)
+                    .pcie(seed / 24 % 3 == 2)
                     .gpus(count)
                     .resident_threads(threads)
                     .build()
@@ -111,10 +120,10 @@ impl Backend {
     /// One device that holds a block of any size.
     pub fn device(self) -> Device {
         match self {
-            Self::Gpu => self.devices(1).remove(0),
             Self::Emulator(seed, schedule) => {
                 Emulator::builder().seed(seed).schedule(schedule).build().devices()[0].clone()
             }
+            _ => self.devices(1).remove(0),
         }
     }
 

@@ -8,7 +8,7 @@ pub const WAYS: [&str; 4] = ["one-shot", "two-shot", "raw", "pull"];
 pub const ZERO_COPY_WAYS: [&str; 4] =
     ["one-shot", "two-shot", "one-shot-staged", "two-shot-staged"];
 /// The ways of an all-gather.
-pub const GATHER_WAYS: [&str; 2] = ["mailbox", "channels"];
+pub const GATHER_WAYS: [&str; 3] = ["mailbox", "channels", "pull"];
 
 /// Each way, with the size in bytes from which it is taken.
 pub type Thresholds = Vec<(usize, &'static str)>;
@@ -72,7 +72,7 @@ impl Table {
             let scope = format!(r#""link":{link:?},"ranks_share_a_gpu":{share},"ranks":[1,64]"#);
             format!(r#"{{"for":{{{scope}}},{}}}"#, lists.join(","))
         });
-        format!(r#"{{"rankfold_tuning":1,"groups":[{}]}}"#, groups.join(","))
+        format!(r#"{{"rankfold_tuning":2,"groups":[{}]}}"#, groups.join(","))
     }
 
     /// As a builder takes it.

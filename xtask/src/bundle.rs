@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use crate::driver::Driver;
 use crate::process::{JSON_MESSAGES, artifacts, cargo, root};
 
-const LIMIT_MIB: u64 = 48;
+const LIMIT_MIB: u64 = 64;
 
 pub fn fill(dir: &Path) -> Result<()> {
     let mut build = cargo();

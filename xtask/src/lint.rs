@@ -19,9 +19,11 @@ pub fn all() -> Result<()> {
         let clippy = ["clippy", "--workspace", "--all-targets", "--features", features];
         run(driver.link(&mut cargo()).args(clippy).args(DENY))?;
     }
-    // The tests turn on more of cudarc than the library may count on.
-    let clippy = ["clippy", "--package", "rankfold", "--lib", "--features", CUDARC_FEATURES];
-    run(driver.link(&mut cargo()).args(clippy).args(DENY))?;
+    // The tests turn on more of cudarc than the library and the command may count on.
+    for targets in [&["--lib"][..], &["--bins", "--features", "cli"]] {
+        let clippy = ["clippy", "--package", "rankfold", "--features", CUDARC_FEATURES];
+        run(driver.link(&mut cargo()).args(clippy).args(targets).args(DENY))?;
+    }
     for target in TARGETS {
         for source in &CRATES {
             run(compile::for_gpu("clippy", source, target)?.args(DENY))?;

@@ -24,7 +24,7 @@ use process::{cargo, root, run};
 enum Task {
     /// Compile the kernels into the committed PTX, and audit it
     BuildPtx {
-        /// Write nothing, and fail if the committed PTX is stale
+        /// Write nothing, fail if the committed PTX is stale, and assemble it for later GPUs too
         #[arg(long)]
         check: bool,
     },

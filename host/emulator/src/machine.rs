@@ -119,7 +119,13 @@ impl Machine {
     /// Appends to a queue. Nothing runs until some thread [waits](Self::synchronize).
     pub fn enqueue(&self, queue: QueueId, commands: impl IntoIterator<Item = Command>) {
         self.with(|state| {
-            state.queues[queue].commands.extend(commands);
+            for command in commands {
+                if let Command::Launch(launch) = &command {
+                    let largest = state.largest_grids.entry(launch.name).or_default();
+                    *largest = launch.grid.max(*largest);
+                }
+                state.queues[queue].commands.push_back(command);
+            }
             state.advance_queue(queue);
         });
         self.changed.notify_all();
@@ -138,6 +144,11 @@ impl Machine {
     /// The bytes that kernels have loaded from or stored to the memory of another queue.
     pub fn peer_bytes(&self) -> u64 {
         self.with(|state| state.peer_bytes)
+    }
+
+    /// Each kernel that was enqueued since the last such call, with its largest grid.
+    pub fn take_grids(&self) -> Vec<(&'static str, u32)> {
+        self.with(|state| state.largest_grids.drain().collect())
     }
 
     /// Runs all queues until this one is idle.

@@ -179,7 +179,8 @@ impl Processor for Core<'_> {
         }
         self.maybe_yield();
         let mut state = self.state();
-        state.deliver_stragglers(self.queue);
+        let launch = state.blocks[self.block].launch;
+        state.deliver_stragglers(self.queue, launch);
         for line in state.blocks[self.block].unfenced.take(self.warp()) {
             state.deliver_line(self.block, line);
         }

@@ -65,8 +65,8 @@ pub(crate) struct Queue {
     pub commands: VecDeque<Command>,
     /// Oldest first. Launches end in order.
     pub running: VecDeque<Running>,
-    /// By line, the [stores](crate::stragglers) that have outlasted their blocks.
-    pub stragglers: IndexMap<u64, Parcel, FxBuildHasher>,
+    /// By line, the [stores](crate::stragglers) that have outlasted their blocks, with their launch.
+    pub stragglers: IndexMap<u64, (u64, Parcel), FxBuildHasher>,
     launches: u64,
 }
 

@@ -131,7 +131,7 @@ impl Scheduler {
 
     fn deliver_stragglers(&self) -> bool {
         let mut state = self.state.borrow_mut();
-        (0..state.queues.len()).any(|queue| state.deliver_stragglers(queue))
+        (0..state.queues.len()).any(|queue| state.deliver_stragglers(queue, u64::MAX))
     }
 
     fn start_cluster(&mut self, starved: bool) -> bool {

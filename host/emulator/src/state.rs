@@ -32,6 +32,8 @@ pub(crate) struct State {
     pub clock_ns: u64,
     /// Bytes loaded from or stored to the memory of another queue.
     pub peer_bytes: u64,
+    /// By kernel, the most blocks that a launch has had.
+    pub largest_grids: FxHashMap<&'static str, u32>,
     pub fault: Option<Fault>,
 }
 
@@ -52,6 +54,7 @@ impl State {
             watchers: FxHashMap::default(),
             clock_ns: 0,
             peer_bytes: 0,
+            largest_grids: FxHashMap::default(),
             fault: None,
             config,
         }
@@ -141,7 +144,7 @@ impl State {
             let Block { queue, launch, .. } = self.blocks.remove(id);
             self.queues[queue].launch(launch).open_blocks -= 1;
             if !self.queues[queue].has_launch_after(launch) {
-                self.deliver_stragglers(queue);
+                self.deliver_stragglers(queue, u64::MAX);
             }
             if self.blocks.is_empty() {
                 self.stale.clear();

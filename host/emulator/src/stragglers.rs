@@ -1,8 +1,11 @@
 //! Stores to host memory that are still on their way after their launch has ended.
 //!
 //! Only those of a rank to its own workspace stay behind, and only where they
-//! [linger](State::lingers). They arrive when the queue fences, touches their line again or runs
-//! out of launches, or when nothing else can happen. So only another queue can tell.
+//! [linger](State::lingers). They arrive when a later launch fences, when the queue touches their
+//! line again or runs out of launches, or when nothing else can happen. So only another queue can tell.
+
+use indexmap::IndexMap;
+use rustc_hash::FxBuildHasher;
 
 use crate::queue::QueueId;
 use crate::state::State;
@@ -22,22 +25,25 @@ impl State {
             {
                 self.blocks[block].lines_in_transit -= 1;
                 self.deliver_straggler(queue, line);
-                self.queues[queue].stragglers.insert(line, parcel);
+                self.queues[queue].stragglers.insert(line, (self.blocks[block].launch, parcel));
             }
         }
     }
 
     pub fn deliver_straggler(&mut self, queue: QueueId, line: u64) {
-        if let Some(parcel) = self.queues[queue].stragglers.swap_remove(&line) {
+        if let Some((_, parcel)) = self.queues[queue].stragglers.swap_remove(&line) {
             self.deliver(&parcel);
         }
     }
 
-    /// Returns whether the queue had any.
-    pub fn deliver_stragglers(&mut self, queue: QueueId) -> bool {
-        let stragglers = std::mem::take(&mut self.queues[queue].stragglers);
-        stragglers.values().for_each(|parcel| self.deliver(parcel));
-        !stragglers.is_empty()
+    /// Delivers those of the launches before `launch`, and returns whether there were any.
+    pub fn deliver_stragglers(&mut self, queue: QueueId, launch: u64) -> bool {
+        let all = std::mem::take(&mut self.queues[queue].stragglers);
+        let (due, rest): (IndexMap<_, _, FxBuildHasher>, _) =
+            all.into_iter().partition(|(_, (from, _))| *from < launch);
+        self.queues[queue].stragglers = rest;
+        due.values().for_each(|(_, parcel)| self.deliver(parcel));
+        !due.is_empty()
     }
 }
 

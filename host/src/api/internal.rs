@@ -41,6 +41,10 @@ pub fn hardware_queues(device: &Device) -> usize {
     device.info().hardware_queues
 }
 
+pub fn is_over_pcie(comm: &Communicator) -> bool {
+    comm.rank.topology.is_pcie
+}
+
 pub fn has_peer_access(from: &Device, to: &Device) -> Result<bool> {
     from.gpu().can_reach(&**to.gpu())
 }
@@ -79,8 +83,10 @@ pub fn tuning_of(groups: Vec<rules::Rules>) -> Tuning {
 /// The driver's clocks, copies and counters.
 #[cfg(feature = "cuda")]
 pub mod timing {
+    use std::ffi::c_void;
     use std::time::Duration;
 
+    pub use crate::backend::cuda::nccl;
     use crate::backend::cuda::timing;
     use crate::{Queue, Result};
 
@@ -110,6 +116,11 @@ pub mod timing {
     pub unsafe fn enqueue_copy(queue: &Queue, from: u64, to: u64, bytes: usize) -> Result<()> {
         // SAFETY: the caller has the same duties.
         unsafe { timing::enqueue_copy(queue.stream(), from, to, bytes) }
+    }
+
+    /// Runs another library's `calls` with the queue's context current and its `CUstream`.
+    pub fn with_stream<R>(queue: &Queue, calls: impl FnOnce(*mut c_void) -> R) -> Result<R> {
+        timing::with_handle(queue.stream(), |stream| calls(stream.cast()))
     }
 
     pub fn free_bytes(queue: &Queue) -> Result<usize> {

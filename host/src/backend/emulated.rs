@@ -7,10 +7,11 @@ use std::sync::{Arc, Mutex};
 use rankfold_emulator::{Command, Launch, Machine, QueueId};
 use rankfold_kernels::EntryInfo;
 
+use super::emulated_multicast::Switch;
 use super::memory_file::{self, MappedFile};
 use super::{
-    Gpu, HostMemory, HostWords, Imported, Info, KeepAlive, KernelCall, Recording, Sharing, Stream,
-    Symbol,
+    Creation, Gpu, HostMemory, HostWords, Imported, Info, KernelCall, Multicast, Recording,
+    Sharing, Stream, Symbol,
 };
 use crate::{Error, Link, Ptx, Result, Shape, lock};
 
@@ -19,6 +20,8 @@ pub(crate) struct EmulatedGpu {
     pub info: Info,
     pub warps_each: u32,
     pub has_peer_access: bool,
+    pub is_pcie: bool,
+    pub switch: Switch,
 }
 
 impl Gpu for EmulatedGpu {
@@ -32,6 +35,7 @@ impl Gpu for EmulatedGpu {
         Ok(Box::new(EmulatedStream {
             queue,
             has_peer_access: self.has_peer_access,
+            switch: self.switch.clone(),
             capture: Mutex::default(),
         }))
     }
@@ -44,20 +48,16 @@ impl Gpu for EmulatedGpu {
         Ok(self.warps_each)
     }
 
-    fn share_multiprocessors(&self, _: Symbol) -> Result<()> {
-        Ok(())
-    }
-
-    fn share_among_ranks(self: Arc<Self>) -> KeepAlive {
-        Arc::new(())
-    }
-
     fn can_reach(&self, _: &dyn Gpu) -> Result<bool> {
         Ok(self.has_peer_access)
     }
 
     fn reach(&self, peer: &dyn Gpu) -> bool {
         self.machine.enable_peer_access(self.info.ordinal, peer.info().ordinal)
+    }
+
+    fn reaches_over_pcie(&self, uuid: [u8; 16]) -> bool {
+        self.is_pcie && uuid != self.info.uuid
     }
 
     fn locate(&self, address: u64) -> Option<usize> {
@@ -75,6 +75,7 @@ struct Port {
 struct EmulatedStream {
     queue: Port,
     has_peer_access: bool,
+    switch: Switch,
     capture: Mutex<Capture>,
 }
 
@@ -115,8 +116,8 @@ impl Stream for EmulatedStream {
         Ok(Box::new(self.on_host(bytes)?))
     }
 
-    fn export(&self, _: Link, bytes: usize) -> Result<OwnedFd> {
-        memory_file::create(bytes)
+    fn export(&self, _: Link, bytes: usize) -> Result<(OwnedFd, Creation)> {
+        Ok((memory_file::create(bytes)?, Box::new(())))
     }
 
     fn import(&self, link: Link, file: BorrowedFd<'_>, bytes: usize) -> Result<Box<dyn Imported>> {
@@ -129,6 +130,23 @@ impl Stream for EmulatedStream {
         let address =
             self.queue.machine.import(self.queue.id, Box::new(MappedFile::new(file, bytes)?));
         Ok(Box::new(OnHost { queue: self.queue.clone(), address }))
+    }
+
+    fn multicast_granularity(&self, _: usize, _: usize) -> Result<usize> {
+        Ok(64 << 10)
+    }
+
+    fn create_multicast(&self, _: usize, _: usize) -> Result<(OwnedFd, Creation)> {
+        Ok((self.switch.create()?, Box::new(())))
+    }
+
+    fn join_multicast(
+        &self,
+        file: BorrowedFd<'_>,
+        gpus: usize,
+        _: usize,
+    ) -> Result<Box<dyn Multicast>> {
+        self.switch.join(file, gpus)
     }
 
     unsafe fn fill(&self, address: u64, bytes: usize, value: u8) -> Result<()> {
@@ -144,7 +162,7 @@ impl Stream for EmulatedStream {
     }
 
     unsafe fn launch(&self, call: &dyn KernelCall, shape: Shape) -> Result<()> {
-        let Shape { grid, block, cluster, shared_bytes, dependent } = shape;
+        let Shape { grid, block, cluster, shared_bytes, dependent, .. } = shape;
         // SAFETY: our caller has the same duties.
         let (name, body) = (call.name(), unsafe { call.for_emulator() });
         let launch =
@@ -176,6 +194,7 @@ impl Stream for EmulatedStream {
         self.queue.machine.is_idle(self.queue.id)
     }
 
+    #[cfg(feature = "cuda")]
     fn is_per_thread(&self) -> bool {
         false
     }

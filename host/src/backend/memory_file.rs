@@ -5,7 +5,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr;
 use std::sync::atomic::AtomicU64;
 
-use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
@@ -20,7 +20,8 @@ pub(super) struct MappedFile {
 pub(super) fn create(bytes: usize) -> Result<OwnedFd> {
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
     let file = fs::memfd_create("rankfold", flags).map_err(failed("memfd_create"))?;
-    fs::ftruncate(&file, bytes as u64).map_err(failed("ftruncate"))?;
+    // The pages then lie on the NUMA node of their owner, and not of whoever touches them first.
+    fs::fallocate(&file, FallocateFlags::empty(), 0, bytes as u64).map_err(failed("fallocate"))?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK).map_err(failed("fcntl"))?;
     Ok(file)
 }

@@ -3,6 +3,7 @@
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
 pub(crate) mod emulated;
+pub(crate) mod emulated_multicast;
 mod link;
 mod memory_file;
 pub(crate) mod network;
@@ -49,6 +50,10 @@ pub(crate) struct Info {
     pub ordinal: usize,
     /// The same in every process.
     pub uuid: [u8; 16],
+    /// Which of how many, if it has only some of that GPU's multiprocessors.
+    pub partition: Option<(usize, usize)>,
+    /// Whether it says that it can join a multicast object.
+    pub has_multicast: bool,
     pub resources: Resources,
     /// The streams that are sure to run side by side.
     pub hardware_queues: usize,
@@ -58,6 +63,8 @@ pub(crate) struct Info {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Resources {
     pub multiprocessors: u32,
+    /// The fewest blocks that can leave no multiprocessor empty. On a real GPU, one for each.
+    pub blocks_to_cover: u32,
     pub blocks: u32,
     pub shared_bytes: u32,
     /// Whether it runs sm_90 PTX, which also has the multicast store.
@@ -87,16 +94,13 @@ pub(crate) trait Gpu: Any + Send + Sync {
     fn load(&self, ptx: Ptx, entry: &EntryInfo) -> Result<Symbol>;
     /// The kernel's warps that one multiprocessor has registers for.
     fn resident_warps(&self, symbol: Symbol) -> Result<u32>;
-    /// Lets other kernels run on a multiprocessor where this one waits.
-    fn share_multiprocessors(&self, symbol: Symbol) -> Result<()>;
-    /// Until the result is dropped, keeps any kernel from leaving a multiprocessor in a state where
-    /// one rank's waiting blocks would lock out another's.
-    fn share_among_ranks(self: Arc<Self>) -> KeepAlive;
     /// Whether this GPU could use the memory of another GPU of its machine.
     fn can_reach(&self, peer: &dyn Gpu) -> Result<bool>;
     /// Lets it do so from now on. That can fail all the same: without NVSwitch, a GPU has at most
     /// eight peers, in all processes together.
     fn reach(&self, peer: &dyn Gpu) -> bool;
+    /// Whether the GPU with that UUID is another one, and is not known to be on NVLink.
+    fn reaches_over_pcie(&self, uuid: [u8; 16]) -> bool;
     /// The ordinal of the GPU that holds an address.
     fn locate(&self, address: u64) -> Option<usize>;
 }
@@ -123,9 +127,20 @@ pub(crate) trait Stream: Any + Send + Sync {
     fn host_memory(&self, bytes: usize) -> Result<Box<dyn HostMemory>>;
     /// Makes memory for a link that any process can import. It lives while a descriptor or an
     /// import does.
-    fn export(&self, link: Link, bytes: usize) -> Result<OwnedFd>;
+    fn export(&self, link: Link, bytes: usize) -> Result<(OwnedFd, Creation)>;
     /// Lets this stream's kernels use what a rank exported with the same link and size.
     fn import(&self, link: Link, file: BorrowedFd<'_>, bytes: usize) -> Result<Box<dyn Imported>>;
+    /// What the size of a multicast object for that many GPUs must be a multiple of.
+    fn multicast_granularity(&self, gpus: usize, bytes: usize) -> Result<usize>;
+    /// Makes one, which lives like exported memory.
+    fn create_multicast(&self, gpus: usize, bytes: usize) -> Result<(OwnedFd, Creation)>;
+    /// Adds this stream's GPU to one that was made with the same numbers.
+    fn join_multicast(
+        &self,
+        file: BorrowedFd<'_>,
+        gpus: usize,
+        bytes: usize,
+    ) -> Result<Box<dyn Multicast>>;
 
     /// Sets every byte, before any later work on this stream.
     ///
@@ -164,6 +179,7 @@ pub(crate) trait Stream: Any + Send + Sync {
         Ok(None)
     }
     /// Whether it is another stream on each thread, which no other thread can capture.
+    #[cfg(feature = "cuda")]
     fn is_per_thread(&self) -> bool;
     fn is_capturing(&self) -> bool;
     fn begin_capture(&self) -> Result<()>;
@@ -204,6 +220,18 @@ pub(crate) trait HostWords: Send + Sync {
 /// It must outlive every kernel of this process that uses it.
 pub(crate) trait Imported: Send + Sync {
     fn address(&self) -> u64;
+}
+
+/// The driver's handle from making what a descriptor stands for. Only multicast needs it kept.
+pub(crate) type Creation = Box<dyn Any + Send + Sync>;
+
+/// One GPU's part in a multicast object. It must outlive every kernel that uses it.
+pub(crate) trait Multicast: Send + Sync {
+    /// Binds the memory that this GPU exported. Every GPU must have joined.
+    fn bind(&mut self, workspace: Creation) -> Result<()>;
+    /// Gives the multicast address. Every GPU must have bound its memory, which this one has at
+    /// `workspaces`.
+    fn map(&mut self, workspaces: &[u64]) -> Result<u64>;
 }
 
 /// Like [`HostWords`], it must outlive every kernel that uses it.

@@ -8,9 +8,9 @@ use super::{KeepAlive, Stream};
 use crate::Result;
 
 /// `ncclUniqueId`.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub(crate) struct UniqueId(pub [u8; 128]);
+pub struct UniqueId(pub [u8; 128]);
 
 /// One of NCCL's collectives. The fields are its arguments.
 #[derive(Clone, Copy)]
@@ -82,7 +82,7 @@ pub(crate) fn check_built_in() -> Result<()> {
 /// Loads NCCL, and checks that it can run on `stream`.
 pub(crate) fn load(path: Option<&Path>, stream: &dyn Stream) -> Result<Box<dyn Network>> {
     #[cfg(feature = "nccl")]
-    return Ok(Box::new(super::cuda::nccl::Nccl::load(path, stream)?));
+    return Ok(Box::new(super::cuda::nccl::Nccl::load_for_rails(path, stream)?));
     #[cfg(not(feature = "nccl"))]
     {
         let _ = (path, stream);

@@ -9,6 +9,7 @@ pub struct Shape {
     pub(crate) cluster: u32,
     pub(crate) shared_bytes: u32,
     pub(crate) dependent: bool,
+    pub(crate) remote: bool,
 }
 
 impl Shape {
@@ -17,7 +18,7 @@ impl Shape {
 
     /// `grid` blocks of `block` threads, from 1 to 1024.
     pub const fn new(grid: u32, block: u32) -> Self {
-        Self { grid, block, cluster: 1, shared_bytes: 0, dependent: false }
+        Self { grid, block, cluster: 1, shared_bytes: 0, dependent: false, remote: false }
     }
 
     /// Groups the blocks into clusters of this many, from 1 to 8, which must divide the grid. More
@@ -35,5 +36,11 @@ impl Shape {
     /// before the previous one has ended, and must call `Thread::wait_for_previous_launch`.
     pub const fn dependent(self, dependent: bool) -> Self {
         Self { dependent, ..self }
+    }
+
+    /// Puts the launch into the remote memory synchronisation domain, from sm_90 on. Other kernels'
+    /// fences then do not wait for its stores to peers.
+    pub(crate) const fn remote(self) -> Self {
+        Self { remote: true, ..self }
     }
 }

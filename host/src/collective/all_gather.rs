@@ -1,15 +1,14 @@
 //! The all-gather.
 
-use rankfold_kernels::collective::all_gather::{Args, COLUMN_BYTES};
-use rankfold_kernels::collective::routed::Route;
-use rankfold_kernels::protocol::lamport::NOBODY;
-use rankfold_kernels::{Global, catalog};
+use rankfold_kernels::collective::all_gather::Args;
+use rankfold_kernels::protocol::segment::Shares;
+use rankfold_kernels::span::Span;
+use rankfold_kernels::{Global, Pack, catalog};
 
-use super::operands::Operands;
-use super::routed::Routing;
+use super::spread::Spread;
 use super::{Call, Collective, Kind, Launcher, Rank, Signature, broadcast};
 use crate::Result;
-use crate::plan::{Pattern, Plan, Protocol, lamport};
+use crate::plan::{Plan, Protocol, Topology, lamport};
 use crate::runtime::Region;
 use crate::transport::InterNode;
 
@@ -21,7 +20,7 @@ pub(crate) struct AllGather;
 impl Collective for AllGather {
     fn plan(&self, rank: &Rank, call: &Call<'_>) -> Result<Plan> {
         call.check_part(rank, ("input", call.input), ("output", call.output))?;
-        Ok(rank.rules.all_gather.at(call.input.bytes as u64))
+        Ok(plan_of_part(rank, call.topology(rank), call.input.bytes))
     }
 
     fn signature(&self, _: &Rank, call: &Call<'_>, plan: Plan) -> Signature {
@@ -47,34 +46,37 @@ pub(super) unsafe fn within_node(
     input: Region<'_>,
     output: Region<'_>,
 ) -> Result<()> {
-    let bytes = input.bytes as u64;
-    // SAFETY: those are the conditions of both kernels.
-    unsafe {
-        match on.rank.rules.all_gather.at(bytes).protocol {
-            _ if bytes == 0 => Ok(()),
-            Protocol::Lamport => through_lamport(on, input, output, NOBODY),
-            _ => Routing::whole(Route::ALL_GATHER, bytes)
-                .launch(on, Operands::copying(input, output)),
-        }
+    let (span, protocol) = (input.span(), plan_of_part(on.rank, on.topology, input.bytes).protocol);
+    if input.bytes == 0 {
+        return Ok(());
     }
+    if protocol != Protocol::Lamport {
+        let own = output.address + u64::from(on.rank.device_comm.rank) * span.bytes;
+        let parts = Span { start: output.span().start, ..span };
+        let spread = Spread {
+            input: Shares { span, part_bytes: 0, dealt_to: 1 },
+            output: Shares { span: parts, part_bytes: span.bytes, dealt_to: 1 },
+            first_owner: 0,
+            owners: on.topology.world,
+            dealer: None,
+            pulls: protocol == Protocol::Pull,
+            copies_input: input.address != own,
+        };
+        // SAFETY: those are its conditions.
+        return unsafe { spread.launch(on) };
+    }
+    let is_whole = span.is_whole() && output.span().is_whole();
+    let variant = on.rank.kernels.get::<catalog::AllGather>().pick(is_whole);
+    let chunks = on.topology.escaped_chunks(span.bytes.div_ceil(Pack::BYTES));
+    let args = |comm| Args { comm, input: span, output: Global::new(output.address), chunks };
+    let shape = lamport::shape(on.budget(variant), chunks.each);
+    // SAFETY: those and the plan are the conditions of `Args`.
+    unsafe { on.launch(variant, shape, chunks.count(), args) }
 }
 
-/// # Safety
-/// The regions and `root` meet the conditions of [`Args`], and are not empty.
-pub(super) unsafe fn through_lamport(
-    on: &Launcher<'_>,
-    input: Region<'_>,
-    output: Region<'_>,
-    root: u32,
-) -> Result<()> {
-    let (bytes, variant) =
-        (input.bytes as u64, on.rank.kernels.get::<catalog::AllGather>().general());
-    let [input, output] = [input, output].map(|region| Global::new(region.address));
-    let columns = bytes.div_ceil(COLUMN_BYTES);
-    let chunks = on.rank.topology.chunks_of_columns(Pattern::OneShot, columns);
-    let args = |comm| Args { comm, input, output, bytes, chunks, root };
-    // SAFETY: the caller vouches for the regions, and the plan for the rest.
-    unsafe { on.launch(variant, lamport::shape(variant.budget, chunks.each), args) }
+/// The plan of an all-gather or a reduce-scatter with parts of that size.
+pub(super) fn plan_of_part(rank: &Rank, topology: Topology, bytes: usize) -> Plan {
+    rank.rules.all_gather.within(bytes as u64, topology.max_blocks.div_ceil(topology.world))
 }
 
 /// Each rail gathers its ranks' parts, and then each machine those of every machine's ranks.

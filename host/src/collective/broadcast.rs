@@ -1,13 +1,13 @@
 //! The broadcast.
 
-use rankfold_kernels::Pack;
-use rankfold_kernels::collective::routed::Route;
+use rankfold_kernels::collective::broadcast::Args;
+use rankfold_kernels::protocol::segment::Shares;
+use rankfold_kernels::{Pack, catalog};
 
-use super::operands::Operands;
-use super::routed::Routing;
-use super::{Call, Collective, Kind, Launcher, Rank, Signature, all_gather};
+use super::spread::Spread;
+use super::{Call, Collective, Kind, Launcher, Rank, Signature};
 use crate::backend::network::{Step, StepKind};
-use crate::plan::{Plan, Protocol};
+use crate::plan::{Pattern, Plan, Protocol, Topology, lamport};
 use crate::runtime::{DataType, Region};
 use crate::{Error, Result};
 
@@ -21,7 +21,7 @@ impl Collective for Broadcast {
         if self.root >= rank.world_size() {
             return Err(Error::invalid("root", self.root, format!("below {}", rank.world_size())));
         }
-        Ok(rank.rules.all_gather.at(call.input.bytes as u64))
+        Ok(plan(rank, call.topology(rank), call.input.bytes))
     }
 
     fn signature(&self, _: &Rank, call: &Call<'_>, plan: Plan) -> Signature {
@@ -55,20 +55,38 @@ pub(super) unsafe fn within_node(
     output: Region<'_>,
     root: u32,
 ) -> Result<()> {
-    let (bytes, peers) = (input.bytes as u64, u64::from(on.rank.topology.world - 1));
-    // SAFETY: those are the conditions of both kernels.
-    unsafe {
-        match on.rank.rules.all_gather.at(bytes).protocol {
-            _ if bytes == 0 || peers == 0 => all_gather::within_node(on, input, output),
-            Protocol::Lamport => all_gather::through_lamport(on, input, output, root),
-            _ => {
-                // Each peer's share starts on a cache line.
-                let units = bytes.div_ceil(Pack::BYTES * peers).next_multiple_of(8);
-                let (route, share_bytes) = (Route::BROADCAST, units * Pack::BYTES);
-                Routing { route, bytes, share_bytes, units, parameter: root }
-                    .launch(on, Operands::copying(input, output))
-            }
-        }
+    let (protocol, world) = (plan(on.rank, on.topology, input.bytes).protocol, on.topology.world);
+    let (copies_input, input, output) =
+        (input.address != output.address, input.span(), output.span());
+    if input.bytes == 0 {
+        return Ok(());
+    }
+    if protocol == Protocol::Lamport {
+        let is_whole = input.is_whole() && output.is_whole();
+        let variant = on.rank.kernels.get::<catalog::Broadcast>().pick(is_whole);
+        let shape = lamport::shape(on.budget(variant), input.bytes.div_ceil(Pack::BYTES) as u32);
+        on.compare_next();
+        // SAFETY: those and the plan are the conditions of `Args`.
+        return unsafe { on.launch(variant, shape, 1, |comm| Args { comm, input, output, root }) };
+    }
+    let pulls = protocol == Protocol::Pull || world == 1;
+    let (first_owner, owners, dealer) =
+        if pulls { (root, 1, None) } else { ((root + 1) % world, world - 1, Some(root)) };
+    let [input, output] =
+        [input, output].map(|span| Shares { span, part_bytes: 0, dealt_to: owners });
+    // SAFETY: those are its conditions.
+    unsafe { Spread { input, output, first_owner, owners, dealer, pulls, copies_input }.launch(on) }
+}
+
+/// What does not fit one round of the Lamport buffers goes over the channels.
+fn plan(rank: &Rank, topology: Topology, bytes: usize) -> Plan {
+    let by_size = rank.rules.broadcast.as_ref().unwrap_or(&rank.rules.all_gather);
+    let fits = bytes as u64 <= u64::from(topology.broadcast_capacity()) * Pack::BYTES;
+    let listed = by_size.within(bytes as u64, topology.max_blocks);
+    if fits || listed.protocol != Protocol::Lamport {
+        listed
+    } else {
+        Pattern::OneShot.by(Protocol::Push)
     }
 }
 

@@ -6,7 +6,7 @@ use rankfold_kernels::catalog;
 use rankfold_kernels::family::{Family, Visitor};
 
 use crate::backend::ptx;
-use crate::plan::{Budget, Placement, shared_gpu};
+use crate::plan::{Budget, Placement, Topology, shared_gpu};
 use crate::{Device, Function, Link, Result};
 
 /// All are loaded before the first call: loading could wait for a peer that is already waiting for
@@ -16,7 +16,7 @@ pub(crate) struct Kernels(Vec<Box<dyn Any + Send + Sync>>);
 /// The loaded variants of one family.
 pub(super) struct Variants<A> {
     general: Option<Variant<A>>,
-    /// For sums of whole packs, if there is one for this world size and link.
+    /// For the usual calls, if there is one for this world size and link.
     pub exact: Option<Variant<A>>,
 }
 
@@ -30,16 +30,18 @@ pub(super) struct Variant<A> {
 struct Loader<'a> {
     device: &'a Device,
     ranks_per_gpu: usize,
+    max_blocks: u32,
     exact_world: Option<u32>,
     loaded: Vec<Result<Box<dyn Any + Send + Sync>>>,
 }
 
 impl Kernels {
-    pub fn load(device: &Device, world: usize, link: Link, placement: Placement) -> Result<Self> {
+    pub fn load(device: &Device, topology: Topology, placement: Placement) -> Result<Self> {
         // The exact variants lack the fence that host memory needs.
-        let exact_world = (link == Link::Peer).then_some(world as u32);
-        let ranks_per_gpu = placement.ranks_per_gpu;
-        let mut loader = Loader { device, ranks_per_gpu, exact_world, loaded: Vec::new() };
+        let exact_world = (topology.link == Link::Peer).then_some(topology.world);
+        let (ranks_per_gpu, max_blocks) = (placement.ranks_per_gpu, topology.max_blocks);
+        let mut loader =
+            Loader { device, ranks_per_gpu, max_blocks, exact_world, loaded: Vec::new() };
         catalog::visit_families(&mut loader);
         loader.loaded.into_iter().collect::<Result<_>>().map(Self)
     }
@@ -56,8 +58,8 @@ impl<A> Variants<A> {
         self.general.as_ref().expect("its row in the catalog has a general variant")
     }
 
-    pub fn pick(&self, is_whole_sum: bool) -> &Variant<A> {
-        self.exact.as_ref().filter(|_| is_whole_sum).unwrap_or_else(|| self.general())
+    pub fn pick(&self, suits_exact: bool) -> &Variant<A> {
+        self.exact.as_ref().filter(|_| suits_exact).unwrap_or_else(|| self.general())
     }
 }
 
@@ -69,10 +71,9 @@ impl<A> Variant<A> {
         ranks_per_gpu: usize,
         shared_bytes: u32,
     ) -> Result<Self> {
-        // A rank that has its GPU alone may still have a second group there.
-        function.share_multiprocessors()?;
         let (gpu, warps) = (device.info().resources, function.resident_warps()?);
-        let budget = Budget { gpu, warps, ranks_per_gpu: ranks_per_gpu as u32 };
+        let budget =
+            Budget { gpu, warps, ranks_per_gpu: ranks_per_gpu as u32, max_blocks: u32::MAX };
         shared_gpu::check_budget(device.info(), budget, shared_bytes)?;
         Ok(Self { function, budget })
     }
@@ -85,7 +86,10 @@ impl Loader<'_> {
         };
         let function =
             self.device.load_entry(ptx::embedded(found.entry.module), &found.entry, found.run)?;
-        Variant::new(self.device, function, self.ranks_per_gpu, F::MIN_SHARED_BYTES).map(Some)
+        let mut variant =
+            Variant::new(self.device, function, self.ranks_per_gpu, F::MIN_SHARED_BYTES)?;
+        variant.budget.max_blocks = self.max_blocks;
+        Ok(Some(variant))
     }
 }
 

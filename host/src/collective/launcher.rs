@@ -2,14 +2,18 @@
 //! outputs.
 
 use std::cell::Cell;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rankfold_kernels::collective::agree;
+use rankfold_kernels::protocol::channel::Schedule;
 use rankfold_kernels::protocol::device_comm::{CallInfo, DeviceComm};
 use rankfold_kernels::{Global, catalog, warp};
 
 use super::Rank;
 use super::kernels::Variant;
 use crate::backend::network::Step;
+use crate::plan::channels::Traffic;
+use crate::plan::{Budget, Topology, shared_gpu};
 use crate::runtime::LockedQueue;
 use crate::transport::InterNode;
 use crate::{Result, Shape};
@@ -18,6 +22,8 @@ use crate::{Result, Shape};
 pub(crate) struct Launcher<'a> {
     pub rank: &'a Rank,
     pub queue: LockedQueue<'a>,
+    /// With the call's limit on blocks.
+    pub topology: Topology,
     call: CallInfo,
     /// Whether the next launch is the one to compare.
     compares: Cell<bool>,
@@ -25,8 +31,23 @@ pub(crate) struct Launcher<'a> {
 
 impl<'a> Launcher<'a> {
     #[inline]
-    pub fn new(rank: &'a Rank, queue: LockedQueue<'a>, call: CallInfo) -> Self {
-        Self { rank, queue, call, compares: Cell::new(call.compares != 0) }
+    pub fn new(rank: &'a Rank, queue: LockedQueue<'a>, topology: Topology, call: CallInfo) -> Self {
+        Self { rank, queue, topology, call, compares: Cell::new(call.compares != 0) }
+    }
+
+    #[inline]
+    pub(super) fn budget<A>(&self, variant: &Variant<A>) -> Budget {
+        Budget { max_blocks: self.topology.max_blocks, ..variant.budget }
+    }
+
+    /// The channels' schedule, and the block that suits it.
+    pub(super) fn schedule(&self, traffic: Traffic) -> (Schedule, u32) {
+        self.topology.schedule(self.rank.member.workspace().step_counts(), traffic)
+    }
+
+    /// Has the next launch compare the signatures, even if an earlier one has.
+    pub(super) fn compare_next(&self) {
+        self.compares.set(true);
     }
 
     /// Enqueues `launches`, with what it takes for the signatures to be compared before them.
@@ -49,7 +70,8 @@ impl<'a> Launcher<'a> {
         }
     }
 
-    /// Enqueues a collective kernel. `shape` is that of its data blocks.
+    /// Enqueues a collective kernel. `shape` is that of its data blocks, and each of its `rounds`
+    /// flips the phase.
     ///
     /// # Safety
     /// The arguments and the shape meet the kernel's conditions, given a live communicator, and the
@@ -59,23 +81,47 @@ impl<'a> Launcher<'a> {
         &self,
         variant: &Variant<A>,
         shape: Shape,
+        rounds: u64,
         args: impl FnOnce(DeviceComm) -> A,
     ) -> Result<()> {
-        let (Shape { grid, block, cluster, shared_bytes, .. }, dependent) =
-            (shape, self.rank.dependent_launch);
-        let admit_early =
-            dependent && variant.budget.admits_next(grid + cluster - 1, block, shared_bytes);
+        let (Shape { grid, block, cluster, shared_bytes, .. }, budget) = (shape, variant.budget);
+        let (blocks, mut dependent) = (grid + cluster, self.rank.dependent_launch);
+        let admit_early = dependent && budget.admits_next(blocks, block, shared_bytes);
+        let early_blocks = &self.rank.early_blocks[usize::from(self.queue.stream().is_capturing())];
+        let before = early_blocks.swap(if admit_early { blocks } else { 0 }, Relaxed);
+        if grid > 0 && shared_gpu::is_wide(budget, blocks) && self.compares.get() {
+            // SAFETY: the caller vouches for the call's outputs.
+            unsafe { self.barrier_before_wide_launch()? };
+        } else {
+            dependent &= before == 0 || before + blocks <= budget.early_pair();
+        }
         let args = args(DeviceComm {
-            call: CallInfo { compares: self.compares.replace(false).into(), ..self.call },
             admit_early: admit_early.into(),
             data_blocks: grid,
             data_clusters: grid / cluster,
-            ..self.rank.device_comm
+            flips_phase: (rounds % 2) as u32,
+            ..self.next_comm()
         });
-        let shape = Shape { grid: grid + cluster, ..shape }.dependent(dependent);
+        let shape = Shape { grid: blocks, ..shape }.dependent(dependent).remote();
         // SAFETY: the caller vouches for the arguments. Buffers are freed in queue order, and the
         // group's memory only once every rank is idle.
         unsafe { self.queue.launch(&variant.function, shape, &args) }
+    }
+
+    /// It admits the next launch only by ending.
+    unsafe fn barrier_before_wide_launch(&self) -> Result<()> {
+        let kernel = &self.rank.kernels.get::<catalog::Agree>().general().function;
+        let shape = Shape::new(1, warp::SIZE).dependent(self.rank.dependent_launch);
+        let args = agree::Args { comm: self.next_comm(), remote: Global::new(0) };
+        // SAFETY: the communicator is live, and the caller vouches for the outputs.
+        unsafe { self.queue.launch(kernel, shape, &args) }
+    }
+
+    /// For a launch with no data blocks.
+    #[inline]
+    fn next_comm(&self) -> DeviceComm {
+        let call = CallInfo { compares: self.compares.replace(false).into(), ..self.call };
+        DeviceComm { call, ..self.rank.device_comm }
     }
 
     /// Enqueues NCCL's `steps`.
@@ -92,7 +138,7 @@ impl<'a> Launcher<'a> {
         let kernel = self.rank.kernels.get::<catalog::Agree>().general();
         // SAFETY: every budget holds one warp, and the caller vouches for the memory.
         unsafe {
-            self.launch(kernel, Shape::new(0, warp::SIZE), |comm| agree::Args { comm, remote })
+            self.launch(kernel, Shape::new(0, warp::SIZE), 0, |comm| agree::Args { comm, remote })
         }
     }
 }

@@ -13,6 +13,8 @@ mod rank;
 mod reduce_scatter;
 mod routed;
 mod signature;
+mod spread;
+mod two_shot;
 
 use bytemuck::Pod;
 
@@ -26,7 +28,7 @@ pub(crate) use rank::Rank;
 pub(crate) use reduce_scatter::ReduceScatter;
 use signature::{Kind, Signature};
 
-use crate::plan::Plan;
+use crate::plan::{Plan, Topology};
 use crate::runtime::{ElementType, Region};
 use crate::{Result, View};
 
@@ -39,6 +41,8 @@ pub(crate) struct Call<'a> {
     pub element: ElementType,
     /// A digest of what the ranks must share beyond this call, such as the layout of gradients.
     pub context: u32,
+    /// A limit beside the group's, which `context` covers.
+    pub max_blocks: u32,
     /// The caller's work between the two halves of a split call.
     pub between: Option<&'a dyn Fn()>,
 }
@@ -85,7 +89,14 @@ impl<'a> Call<'a> {
         output: Region<'a>,
         element: impl Into<ElementType>,
     ) -> Self {
-        Self { kind, input, output, element: element.into(), context: 0, between: None }
+        let element = element.into();
+        Self { kind, input, output, element, context: 0, max_blocks: u32::MAX, between: None }
+    }
+
+    /// That of the rank's group, with this call's limit.
+    #[inline]
+    pub fn topology(&self, rank: &Rank) -> Topology {
+        Topology { max_blocks: rank.topology.max_blocks.min(self.max_blocks), ..rank.topology }
     }
 
     #[inline]

@@ -24,11 +24,6 @@ impl<'a> Operands<'a> {
         Ok(Self { input, output, dtype: element.float()?, op: op.on_device() })
     }
 
-    /// For a collective that copies, and so looks at neither the type nor the operator.
-    pub fn copying(input: Region<'a>, output: Region<'a>) -> Self {
-        Self { input, output, dtype: FloatType::F32, op: ReduceOp::Sum }
-    }
-
     /// Whether the kernels for an exact world can serve it.
     pub fn is_whole_sum(self) -> bool {
         self.op == ReduceOp::Sum && self.input.span().is_whole() && self.output.span().is_whole()

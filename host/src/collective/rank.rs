@@ -1,6 +1,7 @@
 //! What a collective knows of its rank.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
 use rankfold_kernels::protocol::device_comm::DeviceComm;
 
@@ -21,6 +22,9 @@ pub(crate) struct Rank {
     /// The part of the tuning table that covers this group.
     pub rules: Rules,
     pub dependent_launch: bool,
+    /// The blocks of its latest launch if that admits the next early, or else 0.
+    /// The second is for captured launches.
+    pub early_blocks: [AtomicU32; 2],
 }
 
 impl Rank {

@@ -1,11 +1,11 @@
 //! The reduce-scatter.
 
 use rankfold_kernels::collective::reduce_scatter::Args;
-use rankfold_kernels::collective::routed::Route;
 use rankfold_kernels::{Global, Pack, catalog};
 
+use super::all_gather::plan_of_part;
 use super::operands::Operands;
-use super::routed::Routing;
+use super::two_shot::TwoShot;
 use super::{Call, Collective, Kind, Launcher, Rank, Signature};
 use crate::backend::network::{Step, StepKind};
 use crate::plan::{Pattern, Plan, Protocol, lamport};
@@ -19,7 +19,7 @@ impl Collective for ReduceScatter {
     fn plan(&self, rank: &Rank, call: &Call<'_>) -> Result<Plan> {
         call.element.float()?;
         call.check_part(rank, ("output", call.output), ("input", call.input))?;
-        Ok(rank.rules.all_gather.at(call.output.bytes as u64))
+        Ok(plan_of_part(rank, call.topology(rank), call.output.bytes))
     }
 
     fn signature(&self, _: &Rank, call: &Call<'_>, plan: Plan) -> Signature {
@@ -50,17 +50,19 @@ pub(super) unsafe fn within_node(
     if bytes == 0 {
         return Ok(());
     }
-    if on.rank.rules.all_gather.at(bytes).protocol != Protocol::Lamport {
-        let whole = Routing::whole(Route::REDUCE_SCATTER, bytes);
-        // SAFETY: those are the route's conditions.
-        return unsafe { Routing { share_bytes: stride_bytes, ..whole }.launch(on, operands) };
+    let protocol = plan_of_part(on.rank, on.topology, output.bytes).protocol;
+    if protocol != Protocol::Lamport {
+        // SAFETY: those are its conditions.
+        return unsafe { TwoShot::reduce_scatter(on, operands, protocol, stride_bytes).launch(on) };
     }
     let (input, output) = (Global::new(input.address), output.span());
-    let variant = on.rank.kernels.get::<catalog::ReduceScatter>().general();
-    let chunks = on.rank.topology.chunks_of_columns(Pattern::OneShot, bytes.div_ceil(Pack::BYTES));
+    let is_whole_sum = operands.is_whole_sum() && stride_bytes.is_multiple_of(Pack::BYTES);
+    let variant = on.rank.kernels.get::<catalog::ReduceScatter>().pick(is_whole_sum);
+    let chunks = on.topology.chunks_of_columns(Pattern::OneShot, bytes.div_ceil(Pack::BYTES));
+    let shape = lamport::shape(on.budget(variant), chunks.each);
     let args = |comm| Args { comm, input, stride_bytes, output, chunks, dtype, op };
     // SAFETY: those and the plan are the conditions of `Args`.
-    unsafe { on.launch(variant, lamport::shape(variant.budget, chunks.each), args) }
+    unsafe { on.launch(variant, shape, chunks.count(), args) }
 }
 
 /// A chunk at a time, each machine reduces the parts of this rail's ranks into the scratch, and the

@@ -1,4 +1,4 @@
-//! Launching the kernel that ring, tree and the large gathers, scatters and broadcasts share.
+//! Launching the kernel of ring and tree.
 
 use rankfold_kernels::collective::routed::{Args, Route};
 use rankfold_kernels::protocol::channel::SHARED_BYTES;
@@ -7,24 +7,31 @@ use rankfold_kernels::{Global, Pack, catalog};
 use super::Launcher;
 use super::operands::Operands;
 use crate::Result;
-use crate::plan::channels::{self, BLOCK};
-use crate::plan::shared_gpu::GPU_CHANNELS;
+use crate::plan::channels::{self, Traffic};
 
 /// A [`Route`], and how it cuts a message of at least one byte. The fields are those of [`Args`].
 #[derive(Clone, Copy)]
 pub(super) struct Routing {
-    pub route: Route,
-    pub bytes: u64,
-    pub share_bytes: u64,
+    route: Route,
+    bytes: u64,
+    share_bytes: u64,
     /// The packs that the channels go through.
-    pub units: u64,
-    pub parameter: u32,
+    units: u64,
+    parameter: u32,
 }
 
 impl Routing {
-    /// For a route that does not cut `bytes` into shares.
-    pub fn whole(route: Route, bytes: u64) -> Self {
-        Self { route, bytes, share_bytes: bytes, units: bytes.div_ceil(Pack::BYTES), parameter: 0 }
+    pub fn ring(Operands { input, dtype, .. }: Operands<'_>, world: u32) -> Self {
+        let (bytes, element_bytes) = (input.bytes as u64, dtype.bytes() as u64);
+        let (len, world) = (bytes / element_bytes, u64::from(world));
+        let share_bytes = len / world * element_bytes;
+        let (units, parameter) = (share_bytes / Pack::BYTES + 2, (len % world) as u32);
+        Self { route: Route::RING, bytes, share_bytes, units, parameter }
+    }
+
+    pub fn tree(bytes: u64, group_size: u32) -> Self {
+        let (route, units) = (Route::TREE, bytes.div_ceil(Pack::BYTES));
+        Self { route, bytes, share_bytes: bytes, units, parameter: group_size }
     }
 
     /// # Safety
@@ -33,10 +40,11 @@ impl Routing {
         let (Self { route, bytes, share_bytes, units, parameter }, rank) = (self, on.rank);
         let Operands { input, output, dtype, op } = operands;
         let [input, output] = [input, output].map(|region| Global::new(region.address));
-        let counts = rank.member.workspace().step_counts();
-        let schedule = rank.topology.schedule(counts, units, 1, GPU_CHANNELS);
+        let world = on.topology.world;
+        let traffic = Traffic::of_packs(units, 2 * (world - 1), route.depth(world));
+        let (schedule, block) = on.schedule(Traffic { suits_large_blocks: false, ..traffic });
         let variant = rank.kernels.get::<catalog::Routed>().general();
-        let shape = channels::shape(variant.budget, schedule.channels, BLOCK, |_| SHARED_BYTES);
+        let shape = channels::shape(on.budget(variant), schedule.channels, block, |_| SHARED_BYTES);
         let args = |comm| Args {
             comm,
             schedule,
@@ -50,6 +58,6 @@ impl Routing {
             op,
         };
         // SAFETY: the caller vouches for the regions, and the plan for the rest.
-        unsafe { on.launch(variant, shape, args) }
+        unsafe { on.launch(variant, shape, schedule.exchanges.into(), args) }
     }
 }

@@ -29,6 +29,8 @@ pub struct CommunicatorBuilder {
     pub(super) join_timeout: Duration,
     pub(super) workspace_bytes: usize,
     pub(super) dependent_launch: bool,
+    pub(super) multicast: bool,
+    pub(super) max_blocks: usize,
     pub(super) trap_on_failure: bool,
     pub(super) link: Option<Link>,
     pub(super) tuning: Tuning,
@@ -42,6 +44,8 @@ impl Default for CommunicatorBuilder {
             workspace_bytes: 32 << 20,
             dependent_launch: true,
             join_timeout: Duration::from_secs(300),
+            multicast: false,
+            max_blocks: usize::MAX,
             trap_on_failure: true,
             link: None,
             nccl_library: None,
@@ -97,6 +101,23 @@ impl CommunicatorBuilder {
         Self { dependent_launch, ..self }
     }
 
+    /// The most blocks that move a call's data, so that kernels on other streams keep the remaining
+    /// multiprocessors. One more block checks the call. It is the same on every rank, and there is no
+    /// limit unless it is set.
+    pub fn max_blocks(self, max_blocks: usize) -> Self {
+        Self { max_blocks, ..self }
+    }
+
+    /// Whether to put the workspaces behind a multicast address, with which one store of a small call
+    /// replaces those to each peer. It is off unless set, because it has run on the emulator only.
+    ///
+    /// It needs an NVSwitch, sm_90 and a GPU for each rank. Otherwise the group does without, and
+    /// [says why](crate::Communicator::fallback_cause). With it there is no [dependent
+    /// launch](Self::dependent_launch), no buffer is registered, and a drop can wait.
+    pub fn multicast(self, multicast: bool) -> Self {
+        Self { multicast, ..self }
+    }
+
     /// Forces the link. Unless set, a group takes [`Link::Peer`] if all its GPUs have peer access
     /// and a trial exchange over it works, and [`Link::Host`] otherwise.
     ///
@@ -124,6 +145,9 @@ impl CommunicatorBuilder {
                     "from 1 ms to a year",
                 ));
             }
+        }
+        if self.max_blocks == 0 {
+            return Err(Error::invalid("max_blocks", 0, "1 or more"));
         }
         let least = Layout::min_bytes(world);
         if !(least..=layout::MAX_BYTES).contains(&workspace_bytes) {

@@ -1,21 +1,25 @@
 //! The set-up of one machine's ranks, over any bootstrap.
 //!
 //! Every participant takes the same steps, and learns how each went for all. So a step fails on all
-//! ranks or on none, and all of them fall back to another link together.
+//! ranks or on none, and all of them fall back to the next attempt together.
 
-use std::os::fd::AsFd;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Open, probe};
-use crate::bootstrap::{Bootstrap, Liveness, StepError, agree, agree_with_fd};
+use crate::backend::Info;
+use crate::bootstrap::{Bootstrap, Liveness, StepError, agree};
 use crate::collective::{Kernels, Rank, norm};
-use crate::log::log;
+use crate::log::{self, log};
 use crate::plan::{Placement, Topology, shared_gpu};
-use crate::transport::{Addresses, Group, Layout, Member, Place, Workspace, enable_peer_access};
+use crate::transport::{Layout, Member};
 use crate::{Communicator, CommunicatorBuilder, Error, Link, Mapping, Queue, Result};
+
+const HOST_REMEDY: &str = "That is much slower than NVLink. Let every rank see all of the group's \
+    GPUs, which `srun --gpus-per-task` and a cgroup can prevent, or ask for the host link";
 
 /// One participant's part in a set-up. Its settings have passed their checks.
 pub(super) struct Setup<'a> {
@@ -39,6 +43,28 @@ pub(super) enum Memory<'a> {
     Mapped(&'a Mapping),
 }
 
+/// One way to link the ranks, from the fastest to the surest.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Attempt {
+    Multicast,
+    Peer,
+    Host,
+}
+
+/// Where the ranks are. All but the placements is the same on every rank.
+struct Sites {
+    placements: Vec<Placement>,
+    /// Whether every rank has a whole GPU.
+    are_apart: bool,
+    is_pcie: bool,
+}
+
+impl Attempt {
+    pub fn link(self) -> Link {
+        if self == Self::Host { Link::Host } else { Link::Peer }
+    }
+}
+
 /// Runs a whole set-up, and logs its failure. Its own exchanges never trap, since it reports them.
 pub(super) fn run_setup(
     setup: impl FnOnce() -> Result<Vec<Communicator>>,
@@ -56,22 +82,54 @@ pub(super) fn run_rank_setup(setup: impl FnOnce() -> Result<Communicator>) -> Re
 impl Setup<'_> {
     /// Loads the kernels, makes the workspaces, and proves the link with a trial exchange.
     pub fn connect(&self) -> Result<Vec<Communicator>> {
-        let (placements, rank) = (self.place()?, self.rank_in_world());
-        let (ranks, reason) = match (
-            self.builder.link,
-            self.over(self.builder.link.unwrap_or(Link::Peer), &placements),
-        ) {
-            (None, Err(StepError { error, is_of_link: true })) => {
-                log!(warn, rank, "falling back from peer memory to host memory, because {error}");
-                (self.over(Link::Host, &placements)?, "peer memory failed")
+        let (sites, rank, builder) = (self.locate()?, self.rank_in_world(), self.builder);
+        let mut attempt = match builder.link {
+            Some(Link::Host) => Attempt::Host,
+            _ if builder.multicast && !matches!(self.memory, Memory::Mapped(_)) => {
+                Attempt::Multicast
             }
-            (None, ranks) => (ranks?, "its trial exchange succeeded"),
-            (Some(_), ranks) => (ranks?, "it was asked for"),
+            _ => Attempt::Peer,
+        };
+        let mut fallback = None;
+        let mut ranks = loop {
+            let StepError { error, is_of_link } = match self.attempt(attempt, &sites) {
+                Ok(ranks) => break ranks,
+                Err(failure) => failure,
+            };
+            attempt = match attempt {
+                Attempt::Multicast if is_of_link => {
+                    log::warn_user(
+                        rank,
+                        &format!(
+                            "falling back from multicast to a store for each peer, because {error}"
+                        ),
+                    );
+                    Attempt::Peer
+                }
+                Attempt::Peer if is_of_link && builder.link.is_none() => {
+                    log::warn_user(
+                        rank,
+                        &format!(
+                            "falling back from peer memory to host memory, because {error}. {HOST_REMEDY}"
+                        ),
+                    );
+                    Attempt::Host
+                }
+                _ => return Err(error),
+            };
+            fallback = Some(error);
+        };
+        ranks.iter_mut().for_each(|comm| comm.fallback.clone_from(&fallback));
+        let reason = match (builder.link, attempt) {
+            (Some(_), _) => "it was asked for",
+            (None, Attempt::Host) => "peer memory failed",
+            (None, _) => "its trial exchange succeeded",
         };
         if let Memory::Exported = self.memory {
             let liveness = Liveness::exchange(&*self.bootstrap, self.builder.join_timeout)?;
             let workspace = ranks[0].rank.member.workspace();
             self.step(
+                attempt,
                 "began to watch the peers",
                 workspace.watch_peers(self.first_rank, liveness),
             )?;
@@ -86,10 +144,31 @@ impl Setup<'_> {
         Ok(ranks)
     }
 
-    /// Finds out which ranks share a GPU.
-    fn place(&self) -> Result<Vec<Placement>, StepError> {
-        let own = self.queues.iter().map(|queue| (queue.device().info().uuid, std::process::id()));
-        let all = self.agree(Ok(Vec::from_iter(own)))?.concat();
+    /// Finds out which ranks share a GPU, and what lies between the others.
+    fn locate(&self) -> Result<Sites, StepError> {
+        let site = |queue: &Queue| {
+            let Info { uuid, partition, .. } = *queue.device().info();
+            ((uuid, partition), (uuid, std::process::id()))
+        };
+        let all =
+            self.agree(Attempt::Host, Ok(Vec::from_iter(self.queues.iter().map(site))))?.concat();
+        let uuids: BTreeSet<_> = all.iter().map(|((uuid, _), _)| *uuid).collect();
+        let splits = all.iter().map(|&((uuid, part), _)| (uuid, part.map(|(_, count)| count)));
+        if splits.collect::<BTreeSet<_>>().len() > uuids.len() {
+            let expected = "whole GPUs, or the partitions of one split of each";
+            return Err(Error::invalid("devices", "overlapping", expected).into());
+        }
+        let is_pcie =
+            |queue: &Queue| uuids.iter().any(|&uuid| queue.device().gpu().reaches_over_pcie(uuid));
+        let is_pcie =
+            self.agree(Attempt::Host, Ok(self.queues.iter().any(is_pcie)))?.contains(&true);
+        if is_pcie {
+            log!(
+                info,
+                rank = self.rank_in_world(),
+                "some GPUs show no sign of NVLink, so the plans are those for PCIe"
+            );
+        }
         let place = |(rank, queue): (usize, &Queue)| {
             let placement = match self.memory {
                 Memory::Mapped(mapping) => Placement::uniform(mapping.ranks_per_gpu),
@@ -112,115 +191,63 @@ impl Setup<'_> {
         };
         // An earlier group's failure can last until all its queues are idle.
         let drained = self.queues.iter().try_for_each(Queue::drain);
-        self.step("found the ranks' GPUs", drained.and_then(|()| self.ranks().map(place).collect()))
+        let placements = drained.and_then(|()| self.ranks().map(place).collect());
+        let placements = self.step(Attempt::Host, "found the ranks' GPUs", placements)?;
+        Ok(Sites { placements, are_apart: uuids.len() == self.world, is_pcie })
     }
 
-    fn over(&self, link: Link, placements: &[Placement]) -> Result<Vec<Communicator>, StepError> {
-        let Self { builder, world, .. } = *self;
-        let dependent_launch = self.has_dependent_launch();
-        let load = |(queue, &placement): (&Queue, &Placement)| {
-            norm::load_alone(queue, placement.ranks_per_gpu, dependent_launch)?;
-            Kernels::load(queue.device(), world, link, placement)
+    fn attempt(&self, attempt: Attempt, sites: &Sites) -> Result<Vec<Communicator>, StepError> {
+        let (builder, world, placements) = (self.builder, self.world, &sites.placements);
+        let topology = Topology {
+            world: world as u32,
+            layout: Layout::new(builder.workspace_bytes, world),
+            max_ranks_per_gpu: placements[0].max_ranks_per_gpu as u32,
+            link: attempt.link(),
+            is_pcie: sites.is_pcie && attempt != Attempt::Host,
+            max_blocks: builder.max_blocks.try_into().unwrap_or(u32::MAX),
         };
-        let kernels: Vec<_> = self
-            .step("loaded the kernels", self.queues.iter().zip(placements).map(load).collect())?;
-        let layout = Layout::new(builder.workspace_bytes, world);
-        let group = Arc::new(self.step("made the workspaces", self.make_group(link, layout)?)?);
+        let dependent_launch = self.has_dependent_launch(attempt);
+        let load = |(queue, &placement): (&Queue, &Placement)| {
+            // The norm alone touches no workspace.
+            norm::load_alone(queue, placement.ranks_per_gpu, builder.dependent_launch)?;
+            Kernels::load(queue.device(), topology, placement)
+        };
+        let kernels = self.queues.iter().zip(placements).map(load).collect();
+        let kernels: Vec<_> = self.step(attempt, "loaded the kernels", kernels)?;
+        let group = Arc::new(self.make_group(attempt, topology.layout, sites.are_apart)?);
         let indices = Vec::from_iter(0..self.queues.len());
-        self.step("cleared the workspaces", group.reset(&indices, builder.join_timeout))?;
+        self.step(attempt, "cleared the workspaces", group.reset(&indices, builder.join_timeout))?;
 
         let communicator = |(index, (kernels, &placement)): (usize, (Kernels, &Placement))| {
-            let (workspace, max_ranks_per_gpu) =
-                (&group.workspaces[index], placement.max_ranks_per_gpu);
-            if placement.shares_gpu() {
-                workspace.share_gpu();
-            }
+            let (workspace, addresses) = (&group.workspaces[index], &group.addresses[index]);
             let rank = Rank {
                 member: Arc::new(Member::new(Arc::clone(&group), index)),
                 device_comm: workspace.device_comm(
-                    &group.addresses,
+                    addresses,
                     self.first_rank + index,
                     builder.timeout,
                 ),
                 kernels,
-                topology: Topology {
-                    world: world as u32,
-                    layout,
-                    max_ranks_per_gpu: max_ranks_per_gpu as u32,
-                    link,
-                },
+                topology,
                 placement,
-                rules: builder.tuning.rules(link, max_ranks_per_gpu > 1, world).clone(),
+                rules: builder.tuning.rules(topology).clone(),
                 dependent_launch,
+                early_blocks: Default::default(),
             };
             let open = Arc::new(Open(Arc::clone(&workspace.status)));
-            Communicator { rank, open, trap_on_failure: builder.trap_on_failure }
+            Communicator { rank, open, trap_on_failure: builder.trap_on_failure, fallback: None }
         };
         let mut ranks: Vec<_> =
             kernels.into_iter().zip(placements).enumerate().map(communicator).collect();
-        self.step("made a trial exchange", probe::try_link(&mut ranks, builder.timeout))?;
+        self.step(attempt, "made a trial exchange", probe::try_link(&mut ranks, builder.timeout))?;
         Ok(ranks)
-    }
-
-    /// The outer error is one that all ranks know of, and the inner one is this participant's own.
-    fn make_group(&self, link: Link, layout: Layout) -> Result<Result<Group>, StepError> {
-        let (queue, timeout) = (&self.queues[0], self.builder.timeout);
-        let files = match self.memory {
-            Memory::Exported => {
-                let file = queue.stream().export(link, layout.bytes());
-                let outcome = file.as_ref().map(drop).map_err(|error| self.classify(error.clone()));
-                let fd = file.as_ref().ok().map(AsFd::as_fd);
-                agree_with_fd(&*self.bootstrap, outcome, fd, self.builder.join_timeout)?.1
-            }
-            _ => Vec::new(),
-        };
-        let workspace = |rank, queue, place| {
-            Workspace::new(queue, rank, self.bootstrap.first_rank(), layout, place, timeout)
-        };
-        let make = || {
-            let (workspaces, addresses) = match self.memory {
-                Memory::Allocated => {
-                    if link == Link::Peer {
-                        enable_peer_access(self.queues)?;
-                    }
-                    let all =
-                        self.ranks().map(|(rank, queue)| workspace(rank, queue, Place::New(link)));
-                    let all = all.collect::<Result<Vec<_>>>()?;
-                    let addresses = Addresses::of(all.iter().map(|each| each.address));
-                    (all, addresses)
-                }
-                Memory::Exported => {
-                    if files.len() != self.world {
-                        return Err(Error::invalid(
-                            "the workspaces' number",
-                            files.len(),
-                            self.world,
-                        ));
-                    }
-                    let all = files
-                        .iter()
-                        .map(|file| queue.stream().import(link, file.as_fd(), layout.bytes()));
-                    let all = all.collect::<Result<Vec<_>>>()?;
-                    let addresses = Addresses::of(all.iter().map(|each| each.address()));
-                    let own = workspace(self.first_rank, queue, Place::Imported(link, all))?;
-                    (vec![own], addresses)
-                }
-                Memory::Mapped(mapping) => {
-                    let own = Place::Mapped(mapping.workspaces[self.first_rank]);
-                    (vec![workspace(self.first_rank, queue, own)?], mapping.addresses())
-                }
-            };
-            let (workspaces, bootstrap) = (Arc::new(workspaces), Arc::clone(&self.bootstrap));
-            Ok(Group { workspaces, addresses, timeout, bootstrap })
-        };
-        Ok(make())
     }
 
     /// A grid that starts early is not ordered after the clearing of a slot through a multicast
     /// address.
-    fn has_dependent_launch(&self) -> bool {
-        let has_multicast =
-            matches!(self.memory, Memory::Mapped(mapping) if mapping.multicast.is_some());
+    fn has_dependent_launch(&self, attempt: Attempt) -> bool {
+        let has_multicast = attempt == Attempt::Multicast
+            || matches!(self.memory, Memory::Mapped(mapping) if mapping.multicast.is_some());
         if self.builder.dependent_launch && has_multicast {
             log!(
                 info,
@@ -232,24 +259,33 @@ impl Setup<'_> {
     }
 
     /// Waits for all participants, and fails unless the step went well for each.
-    fn step<T>(&self, done: &str, outcome: Result<T>) -> Result<T, StepError> {
-        self.agree(outcome.as_ref().map(drop).map_err(Error::clone))?;
+    pub(super) fn step<T>(
+        &self,
+        attempt: Attempt,
+        done: &str,
+        outcome: Result<T>,
+    ) -> Result<T, StepError> {
+        self.agree(attempt, outcome.as_ref().map(drop).map_err(Error::clone))?;
         log!(info, rank = self.rank_in_world(), "{done}");
         Ok(outcome?)
     }
 
-    fn agree<T: Serialize + DeserializeOwned>(
+    pub(super) fn agree<T: Serialize + DeserializeOwned>(
         &self,
+        attempt: Attempt,
         outcome: Result<T>,
     ) -> Result<Vec<T>, StepError> {
-        let outcome = outcome.map_err(|error| self.classify(error));
+        let outcome = outcome.map_err(|error| self.classify(attempt, error));
         agree(&*self.bootstrap, outcome, self.builder.join_timeout)
     }
 
-    /// Says whether host memory may avoid an error.
-    fn classify(&self, error: Error) -> StepError {
+    /// Says whether the next attempt may avoid an error.
+    pub(super) fn classify(&self, attempt: Attempt, error: Error) -> StepError {
         let is_of_peers = matches!(error, Error::NoPeerAccess { .. } | Error::BrokenLink { .. });
         let is_of_link = match self.memory {
+            _ if attempt == Attempt::Multicast => {
+                is_of_peers || matches!(error, Error::NoMulticast { .. } | Error::Driver { .. })
+            }
             Memory::Allocated => {
                 is_of_peers
                     && self.queues.iter().any(|queue| queue.device() != self.queues[0].device())
@@ -261,7 +297,7 @@ impl Setup<'_> {
         StepError { error, is_of_link }
     }
 
-    fn ranks(&self) -> impl Iterator<Item = (usize, &Queue)> {
+    pub(super) fn ranks(&self) -> impl Iterator<Item = (usize, &Queue)> {
         (self.first_rank..).zip(self.queues)
     }
 

@@ -22,8 +22,7 @@ impl CommunicatorBuilder {
     /// Makes a group with one rank for each of `devices`, each on a new queue.
     ///
     /// A GPU may repeat, up to its number of hardware queues: 8,
-    /// or up to 32 if `CUDA_DEVICE_MAX_CONNECTIONS` says so when CUDA starts. Until such a group's
-    /// memory is freed, all kernels of that GPU's context prefer shared memory to L1 cache.
+    /// or up to 32 if `CUDA_DEVICE_MAX_CONNECTIONS` says so when CUDA starts.
     ///
     /// This loads the kernels, allocates the workspaces and proves the links with a trial exchange,
     /// and waits for all of that.
@@ -211,6 +210,8 @@ impl CommunicatorBuilder {
             ("back end", if queue.device().is_emulated() { "emulator" } else { "CUDA" }.into()),
             ("workspace_bytes", self.workspace_bytes.to_string()),
             ("link", self.link.map_or("unset".into(), |link| link.to_string())),
+            ("max_blocks", self.max_blocks.to_string()),
+            ("multicast", self.multicast.to_string()),
             ("tuning", format!("table {:08x}", self.tuning.checksum())),
         ];
         Ok(Hello::new(rank, world, here, settings.map(|(name, value)| (name.into(), value)).into()))

@@ -5,8 +5,10 @@ mod builder;
 mod connect;
 mod create;
 mod inter_node;
+mod multicast;
 mod probe;
 mod submit;
+mod workspaces;
 
 use std::fmt;
 use std::sync::{Arc, Weak};
@@ -18,7 +20,7 @@ use bytemuck::Pod;
 
 use crate::collective::Rank;
 use crate::log::log;
-use crate::plan::shared_gpu;
+use crate::plan::{Placement, shared_gpu};
 use crate::runtime::Status;
 use crate::transport::Member;
 use crate::{Buffer, Device, Error, Link, Queue, Result};
@@ -51,6 +53,7 @@ pub struct Communicator {
     pub(crate) rank: Rank,
     open: Arc<Open>,
     trap_on_failure: bool,
+    fallback: Option<Error>,
 }
 
 /// Lives while the rank can make calls through rankfold: by its communicator, or by a
@@ -101,6 +104,17 @@ impl Communicator {
     /// The link that set-up chose, or [was told to take](CommunicatorBuilder::link).
     pub fn link(&self) -> Link {
         self.rank.topology.link
+    }
+
+    /// Whether small calls go by multicast, because that was
+    /// [asked for](CommunicatorBuilder::multicast) and works, or a mapping has it.
+    pub fn has_multicast(&self) -> bool {
+        !self.rank.device_comm.multicast.is_null()
+    }
+
+    /// Why set-up fell back from peer memory to host memory, or else from multicast, if it did.
+    pub fn fallback_cause(&self) -> Option<&Error> {
+        self.fallback.as_ref()
     }
 
     /// The queue that this rank's calls run on, and that their buffers must belong to.
@@ -198,9 +212,10 @@ impl Communicator {
             let actual = format!("on a queue that rank {peer} uses");
             return Err(Error::invalid(argument, actual, "on one of this rank's own"));
         }
+        let Placement { ranks_per_gpu, ranks_in_process, .. } = self.rank.placement;
         shared_gpu::check_hardware_queues(
             queue.device().info(),
-            self.rank.placement.ranks_per_gpu,
+            ranks_per_gpu.max(ranks_in_process),
             2,
         )
     }

@@ -70,7 +70,7 @@ impl Communicator {
         if let Some(order) = &self.rank.member.workspace().activity.order {
             order.begin(&|| self.group())?;
         }
-        let on = Launcher::new(&self.rank, queue, info);
+        let on = Launcher::new(&self.rank, queue, call.topology(&self.rank), info);
         // SAFETY: planning has checked the outputs, which are freed in queue order.
         unsafe { on.enqueue(|| launches(&on)) }.and(self.extend_latest_call())
     }

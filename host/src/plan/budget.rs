@@ -1,9 +1,11 @@
 //! How much of its GPU a launch may take.
 //!
 //! A block that waits for a peer keeps its place, so every block of a call must be resident at once
-//! on every rank. Measured against a rank's part of the GPU, a launch takes at most a half, and it
-//! lets the next one start early only if it takes at most a quarter. So a second group can run
-//! beside it. CUDA promises residency only to clusters and cooperative grids. We rely on it
+//! on every rank. Measured against a rank's part of the GPU, a launch takes at most a half, so a second
+//! group can run beside it. Before it has heard from its peers, it lets the next one start only if it
+//! takes at most a quarter, and the two together leave half of the multiprocessors empty. Otherwise
+//! two groups could each keep the other's large blocks from one GPU.
+//! CUDA promises residency only to clusters and cooperative grids. We rely on it
 //! starting any block that fits, and the deadline covers the rest.
 //!
 //! [Ranks that share a GPU](super::shared_gpu) have stricter limits.
@@ -12,6 +14,9 @@ use rankfold_kernels::warp;
 
 use super::shared_gpu;
 use crate::backend::Resources;
+
+/// The largest block that the collectives' registers allow.
+pub(super) const MAX_BLOCK: u32 = 512;
 
 /// Shared memory that the driver takes for each block.
 const RESERVED_SHARED_BYTES: u32 = 1024;
@@ -24,14 +29,11 @@ pub(crate) struct Budget {
     pub warps: u32,
     /// The ranks on the GPU.
     pub ranks_per_gpu: u32,
+    /// The caller's limit on the data blocks.
+    pub max_blocks: u32,
 }
 
 impl Budget {
-    /// The multiprocessors that fall to this rank.
-    pub fn multiprocessors(self) -> u32 {
-        (self.gpu.multiprocessors / self.ranks_per_gpu).max(1)
-    }
-
     /// The most data blocks of this shape in a launch without clusters. May be 0.
     pub fn max_grid(self, block: u32, shared_bytes: u32) -> u32 {
         self.max_clusters(block, shared_bytes, 1)
@@ -42,29 +44,32 @@ impl Budget {
     /// Where the budget is a single warp, as it can be on the emulator, the launch takes two: all
     /// of the rank's part of the GPU.
     pub fn max_clusters(self, block: u32, shared_bytes: u32, cluster: u32) -> u32 {
-        match self.blocks(block, shared_bytes) {
+        let (slots, all) = (self.slots(block, shared_bytes), self.gpu.multiprocessors);
+        let mut blocks = slots * all / (2 * self.ranks_per_gpu);
+        if let Some(narrow) = shared_gpu::narrow_grid(self).filter(|_| slots > 0 && cluster == 1) {
+            // Each of these can have a multiprocessor of its own.
+            blocks = blocks.max(narrow.min(all / self.ranks_per_gpu));
+        }
+        match blocks {
             1 if (block, cluster) == (warp::SIZE, 1) => 1,
-            blocks => (blocks / cluster).saturating_sub(1),
+            blocks => (blocks / cluster).saturating_sub(1).min(self.max_blocks / cluster),
         }
     }
 
-    fn blocks(self, block: u32, shared_bytes: u32) -> u32 {
-        let slots = self.slots(block, shared_bytes);
-        let quarters = (2 * slots).min(shared_gpu::max_quarter_slots(self.ranks_per_gpu, slots));
-        quarters * self.gpu.multiprocessors / (4 * self.ranks_per_gpu)
+    /// Whether the next launch may become resident beside one of that many `blocks` in all.
+    pub fn admits_next(self, blocks: u32, block: u32, shared_bytes: u32) -> bool {
+        let whole = self.slots(block, shared_bytes) * self.gpu.multiprocessors;
+        blocks <= self.early_grid() && 4 * blocks * self.ranks_per_gpu <= whole
     }
 
-    /// Whether the next launch, of any shape, may become resident beside one of `grid` blocks and a
-    /// signature block.
-    pub fn admits_next(self, grid: u32, block: u32, shared_bytes: u32) -> bool {
-        let (slots, ranks) = (self.slots(block, shared_bytes), self.ranks_per_gpu);
-        let all = self.gpu.multiprocessors;
-        let (load, whole) = ((grid + 1) * ranks, slots * all);
-        if ranks == 1 {
-            4 * load <= whole
-        } else {
-            shared_gpu::admits_next(ranks, load, whole, all)
-        }
+    /// The most blocks with which that can be so.
+    pub fn early_grid(self) -> u32 {
+        self.early_pair() / 2
+    }
+
+    /// The most blocks of such a launch and the next together, if that is to start early.
+    pub fn early_pair(self) -> u32 {
+        shared_gpu::narrow_grid(self).unwrap_or(self.gpu.blocks_to_cover / 2)
     }
 
     /// The blocks of this shape that one multiprocessor holds.
@@ -81,56 +86,68 @@ pub(crate) mod tests {
 
     use super::*;
 
-    pub const H100: Resources =
-        Resources { multiprocessors: 132, blocks: 32, shared_bytes: 228 << 10, has_clusters: true };
+    pub const H100: Resources = Resources {
+        multiprocessors: 132,
+        blocks_to_cover: 132,
+        blocks: 32,
+        shared_bytes: 228 << 10,
+        has_clusters: true,
+    };
 
     pub fn budgets() -> impl Strategy<Value = Budget> {
         let gpu = (64..200u32, 16..=32u32, 100..=228u32, any::<bool>()).prop_map(
             |(multiprocessors, blocks, kib, has_clusters)| Resources {
                 multiprocessors,
+                blocks_to_cover: multiprocessors,
                 blocks,
                 shared_bytes: kib << 10,
                 has_clusters,
             },
         );
-        (gpu, 4..=16u32, prop_oneof![Just(1), 1..=32u32])
-            .prop_map(|(gpu, quads, ranks_per_gpu)| Budget { gpu, warps: 4 * quads, ranks_per_gpu })
+        let max_blocks = prop_oneof![Just(u32::MAX), 1..=64u32];
+        (gpu, 4..=16u32, prop_oneof![Just(1), 1..=32u32], max_blocks).prop_map(
+            |(gpu, quads, ranks_per_gpu, max_blocks)| Budget {
+                gpu,
+                warps: 4 * quads,
+                ranks_per_gpu,
+                max_blocks,
+            },
+        )
+    }
+
+    pub fn on_h100(ranks_per_gpu: u32, warps: u32) -> Budget {
+        Budget { gpu: H100, warps, ranks_per_gpu, max_blocks: u32::MAX }
     }
 
     #[test]
     fn a_rank_takes_half_of_its_part() {
-        let budget = |ranks_per_gpu| Budget { gpu: H100, warps: 48, ranks_per_gpu };
+        let budget = |ranks_per_gpu| on_h100(ranks_per_gpu, 48);
         assert_eq!(budget(1).max_grid(128, 16), 6 * 132 - 1);
         assert_eq!(budget(4).max_grid(128, 16), 6 * 33 - 1);
         // Shared memory allows four blocks, and registers one.
         assert_eq!(budget(1).max_clusters(128, 48 << 10, 8), 2 * 132 / 8 - 1);
-        assert_eq!((budget(1).max_grid(1024, 16), budget(2).max_grid(1024, 16)), (65, 0));
-        assert!(budget(4).admits_next(131, 128, 16) && !budget(4).admits_next(132, 128, 16));
-        assert!(budget(1).admits_next(395, 128, 16) && !budget(1).admits_next(396, 128, 16));
+        assert_eq!((budget(1).max_grid(1024, 16), budget(4).max_grid(1024, 16)), (65, 32));
+        assert!(budget(4).admits_next(16, 128, 16) && !budget(4).admits_next(17, 128, 16));
+        assert!(budget(1).admits_next(33, 128, 16) && !budget(1).admits_next(34, 128, 16));
+        assert_eq!(Budget { max_blocks: 9, ..budget(1) }.max_clusters(128, 16, 4), 2);
     }
 
     proptest! {
         #![proptest_config(crate::seeded(4096))]
 
         #[test]
-        fn two_launches_on_every_rank_leave_room_for_their_blocks(
+        fn a_launch_leaves_room_for_a_second_group_or_a_late_rank(
             budget in budgets(),
-            shapes in [(1..=32u32, 0..48u32 << 10), (1..=32u32, 0..48u32 << 10)],
-            narrowing in 1..40u32,
+            (warps, shared_bytes) in (1..=16u32, 0..48u32 << 10),
         ) {
-            let [first, next] = shapes.map(|(warps, shared_bytes)| (32 * warps, shared_bytes));
-            let grids = [budget.max_grid(first.0, first.1) / narrowing, budget.max_grid(next.0, next.1)];
-            if grids.iter().all(|&grid| grid > 0) && budget.admits_next(grids[0], first.0, first.1) {
-                let [a, b] = [first, next].map(|(block, bytes)| 1.0 / f64::from(budget.slots(block, bytes)));
-                let all = f64::from(budget.gpu.multiprocessors);
-                let (load_a, load_b) = (a * f64::from(grids[0] + 1) / all, b * f64::from(grids[1] + 1) / all);
-                let ranks = f64::from(budget.ranks_per_gpu);
-                if budget.ranks_per_gpu == 1 {
-                    prop_assert!(load_a + load_b <= 0.75 + 1e-9);
-                } else {
-                    prop_assert!(ranks * load_a + (ranks - 1.0) * load_b + a <= 1.0 + 1e-9);
-                    prop_assert!((ranks - 1.0) * (load_a + load_b) + b <= 1.0 + 1e-9);
-                }
+            let (block, all, ranks) = (32 * warps, budget.gpu.multiprocessors, budget.ranks_per_gpu);
+            let (grid, slots) = (budget.max_grid(block, shared_bytes), budget.slots(block, shared_bytes));
+            prop_assert!(grid <= budget.max_blocks);
+            if grid > 1 && shared_gpu::narrow_grid(budget).is_none_or(|narrow| grid + 1 > narrow) {
+                prop_assert!(2 * ranks * (grid + 1) <= slots * all);
+            }
+            if let Some(narrow) = shared_gpu::narrow_grid(budget) {
+                prop_assert!(ranks * narrow <= all && 8 * (ranks - 1) * narrow <= 7 * all);
             }
         }
     }

@@ -2,14 +2,14 @@
 
 use rankfold_kernels::protocol::chunks::Chunks;
 use rankfold_kernels::protocol::lamport::SLOT_STRIDE;
-use rankfold_kernels::protocol::phase::SHARED_BYTES;
 use rankfold_kernels::{Pack, warp};
 
+use super::budget::MAX_BLOCK;
 use super::{Budget, Pattern, Topology, shared_gpu};
 use crate::Shape;
 
-/// The largest block of an all-reduce. On an H100, larger ones are slower, or vary from run to run.
-pub(super) const MAX_BLOCK: u32 = 128;
+/// The block of a launch that is free to choose. On an H100, larger ones are slower.
+const BLOCK: u32 = 128;
 
 /// A `pattern` is one-shot or two-shot.
 impl Topology {
@@ -43,6 +43,17 @@ impl Topology {
         self.chunks_of_columns(pattern, columns)
     }
 
+    /// The packs that a broadcast can send, each with a second slot.
+    pub fn broadcast_capacity(self) -> u32 {
+        self.layout.buffer_packs / 2
+    }
+
+    /// The chunks of an all-gather's `columns`, which is not 0. Each has a second slot too.
+    pub fn escaped_chunks(self, columns: u64) -> Chunks {
+        let limit = self.chunk_columns(Pattern::OneShot).min(self.capacity(Pattern::TwoShot));
+        Chunks::new(columns, limit / warp::SIZE * warp::SIZE, warp::SIZE)
+    }
+
     /// `columns` is not 0.
     pub fn chunks_of_columns(self, pattern: Pattern, columns: u64) -> Chunks {
         Chunks::new(columns, self.chunk_columns(pattern) / warp::SIZE * warp::SIZE, warp::SIZE)
@@ -52,23 +63,20 @@ impl Topology {
 /// The launch for `columns`: one thread each if the budget allows, spread over the
 /// multiprocessors because each has its own path to memory. `budget` holds at least one warp.
 pub(crate) fn shape(budget: Budget, columns: u32) -> Shape {
-    let spread_over = |count| columns.div_ceil(count).next_multiple_of(warp::SIZE).min(MAX_BLOCK);
-    // Small blocks load the GPU more evenly, but take more of its block slots.
-    let mut block = spread_over(budget.gpu.multiprocessors);
-    if !budget.admits_next(columns.div_ceil(block), block, SHARED_BYTES) {
-        block = spread_over(budget.multiprocessors());
-    }
-    while budget.max_grid(block, SHARED_BYTES) == 0 {
+    // One of the blocks is for the signature.
+    let data_blocks = |blocks: u32| blocks.saturating_sub(1).clamp(1, budget.max_blocks);
+    let block_for = |blocks| columns.div_ceil(data_blocks(blocks)).next_multiple_of(warp::SIZE);
+    let narrow = shared_gpu::narrow_grid(budget)
+        .filter(|&narrow| narrow > 1 && block_for(narrow) <= MAX_BLOCK);
+    let mut block = match narrow {
+        _ if block_for(budget.early_grid()) <= BLOCK => block_for(budget.early_grid()),
+        Some(narrow) => block_for(narrow),
+        None => block_for(u32::MAX).clamp(BLOCK, MAX_BLOCK),
+    };
+    while budget.max_grid(block, 0) == 0 {
         block -= warp::SIZE;
     }
-    let grid = columns.div_ceil(block).min(budget.max_grid(block, SHARED_BYTES));
-    Shape::new(grid, block).shared_bytes(SHARED_BYTES)
-}
-
-/// The launch of a plain all-reduce.
-pub(crate) fn all_reduce_shape(budget: Budget, chunks: Chunks) -> Shape {
-    let wide = shape(budget, chunks.each);
-    shared_gpu::narrow_shape(budget, chunks, wide).unwrap_or(wide)
+    Shape::new(columns.div_ceil(block).min(budget.max_grid(block, 0)), block)
 }
 
 #[cfg(test)]
@@ -77,34 +85,34 @@ pub(crate) mod tests {
 
     use super::*;
     use crate::Link;
-    use crate::plan::budget::tests::{H100, budgets};
+    use crate::plan::budget::tests::{budgets, on_h100};
     use crate::transport::layout::tests::layouts;
 
     pub fn topologies() -> impl Strategy<Value = Topology> {
         let link = prop_oneof![Just(Link::Peer), Just(Link::Host)];
-        (layouts(), prop_oneof![Just(1), 1..=64u32], link).prop_map(
-            |((world, _, layout), max_ranks_per_gpu, link)| Topology {
+        let max_blocks = prop_oneof![Just(u32::MAX), 1..=64u32];
+        (layouts(), prop_oneof![Just(1), 1..=64u32], link, any::<bool>(), max_blocks).prop_map(
+            |((world, _, layout), max_ranks_per_gpu, link, is_pcie, max_blocks)| Topology {
                 world,
                 layout,
                 max_ranks_per_gpu: max_ranks_per_gpu.min(world),
                 link,
+                is_pcie,
+                max_blocks,
             },
         )
     }
 
     #[test]
-    fn a_thread_takes_two_columns_where_that_admits_the_next_launch() {
-        let launch = |ranks_per_gpu, warps, columns, limit| {
-            let budget = Budget { gpu: H100, warps, ranks_per_gpu };
-            let shape = all_reduce_shape(budget, Chunks::new(columns, limit, warp::SIZE));
-            (shape.grid, shape.block)
+    fn blocks_grow_only_to_start_early_to_stay_narrow_or_to_keep_a_limit() {
+        let launch = |budget, columns| {
+            let Shape { grid, block, .. } = shape(budget, columns);
+            (grid, block)
         };
-        assert_eq!(launch(4, 36, 16384, 16384), (128, 64));
-        // Early as it is, too few blocks, two chunks, and a GPU for each rank.
-        assert_eq!(launch(4, 36, 8192, 16384), (128, 64));
-        assert_eq!(launch(8, 24, 4096, 4096), (32, 128));
-        assert_eq!(launch(4, 36, 32768, 16384), (128, 128));
-        assert_eq!(launch(1, 24, 32768, 1 << 17), (256, 128));
+        assert_eq!(launch(on_h100(1, 36), 4096), (32, 128));
+        assert_eq!(launch(on_h100(1, 36), 32768), (256, 128));
+        assert_eq!(launch(on_h100(4, 36), 8192), (32, 256));
+        assert_eq!(launch(Budget { max_blocks: 8, ..on_h100(1, 36) }, 32768), (8, 512));
     }
 
     proptest! {
@@ -121,7 +129,6 @@ pub(crate) mod tests {
             let chunks = topology.chunks(pattern, bytes);
             let count = chunks.total / u64::from(chunks.each);
             prop_assert_eq!(count * u64::from(chunks.each), chunks.total);
-            prop_assert_eq!(count % 2, u64::from(chunks.parity));
             prop_assert!(count == 1 || chunks.each.is_multiple_of(32));
 
             let (hops, owners) = if two_shot { (2, u64::from(world)) } else { (1, 1) };
@@ -136,12 +143,10 @@ pub(crate) mod tests {
             budget in budgets(),
             columns in (0..29u32).prop_flat_map(|bits| 1..2u32 << bits),
         ) {
-            let plain = all_reduce_shape(budget, Chunks::new(columns.into(), 1 << 29, warp::SIZE));
-            for Shape { grid, block, .. } in [shape(budget, columns), plain] {
-                prop_assert!(block.is_multiple_of(32) && (32..=MAX_BLOCK).contains(&block));
-                prop_assert!((1..=budget.max_grid(block, SHARED_BYTES)).contains(&grid));
-                prop_assert!((grid - 1) * block < columns);
-            }
+            let Shape { grid, block, .. } = shape(budget, columns);
+            prop_assert!(block.is_multiple_of(32) && (32..=MAX_BLOCK).contains(&block));
+            prop_assert!((1..=budget.max_grid(block, 0)).contains(&grid));
+            prop_assert!((grid - 1) * block < columns);
         }
     }
 }

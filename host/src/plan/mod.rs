@@ -69,6 +69,10 @@ pub(crate) struct Topology {
     /// The most ranks on any one GPU.
     pub max_ranks_per_gpu: u32,
     pub link: Link,
+    /// Whether some ranks reach each other's memory over PCIe, and not NVLink.
+    pub is_pcie: bool,
+    /// The most data blocks of a launch.
+    pub max_blocks: u32,
 }
 
 impl Pattern {

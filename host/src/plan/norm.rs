@@ -5,11 +5,9 @@ use rankfold_kernels::norm::{shared_bytes, takes_one_load};
 use rankfold_kernels::protocol::lamport::SLOT_STRIDE;
 use rankfold_kernels::{Pack, cluster, warp};
 
-use super::Budget;
+use super::budget::MAX_BLOCK;
+use super::{Budget, shared_gpu};
 use crate::{Error, Result, Shape};
-
-/// The largest block that the norm kernels' registers allow.
-const MAX_BLOCK: u32 = 512;
 
 /// The rows that one launch works on at a time.
 #[derive(Clone, Copy, Debug)]
@@ -23,6 +21,8 @@ pub(crate) struct Work {
     pub fan_in: u32,
     /// A multiprocessor must have room for this many blocks.
     pub least_slots: u32,
+    /// Whether the blocks wait for peers.
+    pub waits: bool,
 }
 
 /// One launch of a norm kernel.
@@ -53,7 +53,33 @@ pub(crate) fn columns(row_bytes: u32, width: u32) -> u32 {
     row_bytes.div_ceil(Pack::BYTES as u32 * width * SLOT_STRIDE) * SLOT_STRIDE
 }
 
+/// The least chunk of a two-shot over channels that is whole cache lines, and with which all owners'
+/// chunks together are whole rows.
+pub(crate) fn chunk_granule(row_bytes: u32, world: u32) -> Option<u32> {
+    let row_packs = Some(row_bytes / 16).filter(|_| row_bytes.is_multiple_of(16))?;
+    // The worlds that have the kernel are powers of two.
+    let shared_twos = row_packs.trailing_zeros().min((SLOT_STRIDE * world).trailing_zeros());
+    Some(SLOT_STRIDE * (row_packs >> shared_twos))
+}
+
 impl Geometry {
+    /// One block that stages a whole row, with a column of `width` for each thread.
+    pub fn of_one_block(row_bytes: u32, width: u32) -> Option<Self> {
+        let block = columns(row_bytes, width).next_multiple_of(warp::SIZE);
+        let (covered_packs, shared_bytes) =
+            (block * width, shared_bytes(block * width, block * width));
+        let (grid, cluster, loads, staged) = (1, 1, 1, true);
+        (block <= MAX_BLOCK && shared_bytes <= Shape::MAX_SHARED_BYTES).then_some(Self {
+            grid,
+            block,
+            cluster,
+            loads,
+            covered_packs,
+            shared_bytes,
+            staged,
+        })
+    }
+
     pub fn shape(self) -> Shape {
         Shape::new(self.grid, self.block).cluster(self.cluster).shared_bytes(self.shared_bytes)
     }
@@ -100,7 +126,14 @@ impl Work {
 
     /// The quickest launch that fits the budget, if any does.
     fn plan(self, budget: Budget, mode: Mode) -> Option<Geometry> {
-        self.candidates(budget, mode).min_by_key(|&geometry| self.cost(budget, geometry))
+        let narrow = shared_gpu::narrow_grid(budget).filter(|_| self.waits);
+        let narrowed = |geometry: Geometry| {
+            let clusters =
+                (narrow? / geometry.cluster).checked_sub(1).filter(|&count| count > 0)?;
+            Some(Geometry { grid: geometry.grid.min(clusters * geometry.cluster), ..geometry })
+        };
+        let all = self.candidates(budget, mode).flat_map(|wide| [Some(wide), narrowed(wide)]);
+        all.flatten().min_by_key(|&geometry| self.cost(budget, geometry))
     }
 
     /// For each cluster size, the launches that fit with ever more loads and smaller blocks.
@@ -154,7 +187,9 @@ impl Work {
         let rows = u64::from(self.rows) * u64::from(budget.ranks_per_gpu);
         let remote_stores = rows * u64::from(self.row_bytes / 128 * (cluster - 1));
         let turns = u64::from(self.rows.div_ceil(grid / cluster));
-        turns * u64::from(per_row) + remote_stores.saturating_sub(4096) / 20
+        let is_wide = self.waits && shared_gpu::is_wide(budget, grid + cluster);
+        let barrier = if is_wide { shared_gpu::BARRIER_NS } else { 0 };
+        barrier + turns * u64::from(per_row) + remote_stores.saturating_sub(4096) / 20
     }
 }
 
@@ -164,12 +199,19 @@ mod tests {
 
     use super::*;
     use crate::backend::Resources;
-    use crate::plan::budget::tests::{H100, budgets};
+    use crate::plan::budget::tests::{H100, budgets, on_h100};
 
     #[test]
     fn a_long_row_takes_a_cluster_where_there_are_clusters_and_more_loads_where_not() {
-        let work = Work { rows: 1, row_bytes: 2 * 65_536, width: 1, fan_in: 8, least_slots: 1 };
-        let plan = |gpu, mode| work.plan(Budget { gpu, warps: 24, ranks_per_gpu: 1 }, mode);
+        let work = Work {
+            rows: 1,
+            row_bytes: 2 * 65_536,
+            width: 1,
+            fan_in: 8,
+            least_slots: 1,
+            waits: true,
+        };
+        let plan = |gpu, mode| work.plan(Budget { gpu, ..on_h100(1, 24) }, mode);
         assert_eq!(plan(H100, Mode::Staged).map(|plan| (plan.cluster, plan.grid)), Some((8, 8)));
 
         let a100 = Resources { has_clusters: false, ..H100 };
@@ -189,7 +231,7 @@ mod tests {
             mode in proptest::sample::select(&[Mode::Fast, Mode::Staged, Mode::Direct][..]),
         ) {
             let staged = mode != Mode::Direct;
-            let Some(plan) = (Work { rows, row_bytes, width, fan_in: width, least_slots: 1 }).plan(budget, mode) else {
+            let Some(plan) = (Work { rows, row_bytes, width, fan_in: width, least_slots: 1, waits: true }).plan(budget, mode) else {
                 // Only staging, or many ranks on a small GPU, leaves no plan.
                 prop_assert!(staged || budget.ranks_per_gpu > 16);
                 return Ok(());
@@ -205,6 +247,13 @@ mod tests {
             prop_assert!(loads == 1 || mode != Mode::Fast || (!budget.gpu.has_clusters && width < 4));
             let staging_bytes = if staged { 32 * block * loads * width } else { 0 };
             prop_assert!(shared_bytes >= 32 + covered_packs + staging_bytes);
+        }
+
+        #[test]
+        fn the_owners_chunks_together_are_whole_rows(packs in 1..2000u32, doublings in 1..=3u32) {
+            let (world, is_whole) = (1 << doublings, |chunk: u32| (chunk << doublings).is_multiple_of(packs));
+            let least = (1..).map(|lines| 8 * lines).find(|&chunk| is_whole(chunk));
+            prop_assert_eq!(chunk_granule(16 * packs, world), least);
         }
     }
 }

@@ -24,6 +24,7 @@ pub(crate) struct AllReduceRequest {
     pub world: u32,
     pub bytes: u64,
     pub registered: Registered,
+    pub max_blocks: u32,
 }
 
 impl AllReduceRequest {
@@ -36,7 +37,9 @@ impl AllReduceRequest {
         }
         let zero_copy = || self.zero_copy(rules.registered.at(self.bytes));
         Ok(match self.reduction.algorithm {
-            Algorithm::Auto => zero_copy().unwrap_or_else(|| by_size.at(self.bytes)),
+            Algorithm::Auto => {
+                zero_copy().unwrap_or_else(|| by_size.within(self.bytes, self.max_blocks))
+            }
             Algorithm::OneShot => OneShot.by(Protocol::Lamport),
             Algorithm::TwoShot => TwoShot.by(Protocol::Lamport),
             Algorithm::Pull => zero_copy().unwrap_or(TwoShot.by(Protocol::Pull)),

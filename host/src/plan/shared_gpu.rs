@@ -1,54 +1,52 @@
 //! All that is special to ranks that share a GPU, which is for tests and for one-GPU machines.
 //!
 //! They run the same kernels as ranks on separate GPUs. The functions here change only the grid,
-//! the chunk size and the number of channels, and none changes anything for a rank alone on its
-//! GPU. The tuning table also has entries of its own for such groups. The figures are the best of
-//! sweeps over `rankfold bench` on an H100.
+//! the chunk size, the number of channels and when a launch starts, and none changes anything for a
+//! rank alone on its GPU. The tuning table also has entries of its own for such groups. The figures
+//! are the best of sweeps over `rankfold bench` on an H100.
 //!
-//! # Why a late rank's blocks can be resident
+//! # Why a late rank can catch up
 //!
-//! A launch that lets the next one start early takes up to a third of its rank's part of the GPU,
-//! and any launch up to a half. What is left must come in spaces that hold a whole block. Some
-//! multiprocessor is no fuller than the average, so it is enough that the average load and the size
-//! of one block add up to no more than one multiprocessor. A cluster also needs its blocks close
-//! together, which this does not prove and the margins have to cover.
+//! Before its call it may have to run a kernel that needs empty multiprocessors, as a GEMM does. So
+//! while a rank waits for a peer to begin, it has only a [narrow](narrow_grid) number of blocks
+//! resident, counting a launch that has started early. Those of all ranks would fit with a
+//! multiprocessor each, and those of all but one leave an eighth of them empty.
+//!
+//! A wider launch comes behind a barrier of one warp, and so starts only once every rank has begun
+//! the call. Such launches together take at most half of the GPU.
 
-use rankfold_kernels::protocol::chunks::Chunks;
-use rankfold_kernels::protocol::phase::SHARED_BYTES;
 use rankfold_kernels::{Pack, warp};
 
-use super::lamport::MAX_BLOCK;
 use super::{Budget, Topology};
 use crate::backend::Info;
-use crate::{Error, Result, Shape};
+use crate::{Error, Result};
 
 /// The bytes of all ranks' chunks together. Their Lamport buffers then stay in the L2 cache, which
 /// makes the largest cases 1.4 times as fast.
 const CHUNK_BYTES: u32 = 4 << 20;
 
-/// The most channels of all ranks on one GPU: as many blocks as are resident there at once.
-pub(crate) const GPU_CHANNELS: u32 = 256;
-/// The same for the raw two-shot, which takes fewer registers.
-pub(crate) const GPU_RAW_CHANNELS: u32 = 320;
+/// What the barrier before a wide launch adds to a call.
+pub(super) const BARRIER_NS: u64 = 1500;
 
 /// How one rank shares its GPU.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Placement {
     /// The ranks on this one's GPU, itself included.
     pub ranks_per_gpu: usize,
-    /// Those of them that are in this process, and so share its hardware queues.
+    /// The ranks that share this one's hardware queues: those of its process on its GPU, or on other
+    /// partitions of that.
     pub ranks_in_process: usize,
     /// The most ranks on any one GPU.
     pub max_ranks_per_gpu: usize,
 }
 
 impl Placement {
-    /// That of rank `own`, from each rank's GPU and process.
-    pub fn of<G: PartialEq, P: PartialEq>(own: usize, all: &[(G, P)]) -> Self {
+    /// That of rank `own`, from each rank's GPU and from whose hardware queues it takes.
+    pub fn of<G: PartialEq, Q: PartialEq>(own: usize, all: &[(G, Q)]) -> Self {
         let on = |gpu: &G| all.iter().filter(|other| other.0 == *gpu).count();
         Self {
             ranks_per_gpu: on(&all[own].0),
-            ranks_in_process: all.iter().filter(|&other| *other == all[own]).count(),
+            ranks_in_process: all.iter().filter(|other| other.1 == all[own].1).count(),
             max_ranks_per_gpu: all.iter().map(|(gpu, _)| on(gpu)).max().unwrap_or(1),
         }
     }
@@ -56,10 +54,6 @@ impl Placement {
     /// With that many ranks on every GPU, perhaps all of one process.
     pub fn uniform(ranks: usize) -> Self {
         Self { ranks_per_gpu: ranks, ranks_in_process: ranks, max_ranks_per_gpu: ranks }
-    }
-
-    pub fn shares_gpu(self) -> bool {
-        self.ranks_per_gpu > 1
     }
 }
 
@@ -93,24 +87,16 @@ pub(crate) fn check_budget(gpu: &Info, budget: Budget, shared_bytes: u32) -> Res
     })
 }
 
-/// The most of a multiprocessor's `slots` that the ranks' launches may take, in quarters of a
-/// block.
-///
-/// A quarter of the slots is reserved for the previous launch, which dependent launch keeps
-/// resident, and one more slot stays free for a late rank's block.
-pub(super) fn max_quarter_slots(ranks: u32, slots: u32) -> u32 {
-    if ranks == 1 { u32::MAX } else { (3 * slots).saturating_sub(4) }
+/// The most blocks that a rank may have resident before its peers have begun. A rank alone on its
+/// GPU has no such limit.
+pub(crate) fn narrow_grid(budget: Budget) -> Option<u32> {
+    let (all, ranks) = (budget.gpu.blocks_to_cover, budget.ranks_per_gpu);
+    (ranks > 1).then(|| (all / ranks).min((all - all.div_ceil(8)) / (ranks - 1)))
 }
 
-/// [`Budget::admits_next`] for two ranks or more, whose blocks take `load` of the GPU's `whole`
-/// slots.
-pub(super) fn admits_next(ranks: u32, load: u32, whole: u32, multiprocessors: u32) -> bool {
-    // Until the last rank comes, the others' next launches must become resident, which needs
-    // load <= (ranks + 1) / 4(ranks - 1). Then so must that rank's blocks, which needs
-    // load + block <= (ranks + 1) / 2 ranks.
-    3 * load <= whole
-        && 4 * (ranks - 1) * load <= (ranks + 1) * whole
-        && 2 * ranks * (load + multiprocessors) <= (ranks + 1) * whole
+/// Whether a launch of that many `blocks` in all must come behind a barrier.
+pub(crate) fn is_wide(budget: Budget, blocks: u32) -> bool {
+    narrow_grid(budget).is_some_and(|narrow| blocks > narrow)
 }
 
 /// The most columns of `width` packs in a chunk of the Lamport protocol.
@@ -126,22 +112,6 @@ pub(super) fn chunk_columns_with_norm(topology: Topology, columns: u32) -> u32 {
 }
 
 /// One rank's part of what all ranks of a GPU can have together.
-pub(crate) fn per_rank(topology: Topology, per_gpu: u32) -> u32 {
-    per_gpu / topology.max_ranks_per_gpu
-}
-
-/// A launch of a plain all-reduce whose threads take two columns each, if that admits the next
-/// launch early and `wide` does not. It saves a twentieth. It would lose as much with several
-/// chunks, or if it left many multiprocessors without a block.
-pub(super) fn narrow_shape(budget: Budget, chunks: Chunks, wide: Shape) -> Option<Shape> {
-    let (threads, all) = (chunks.each.div_ceil(2), budget.gpu.multiprocessors);
-    let block = threads.div_ceil(all).next_power_of_two().max(warp::SIZE);
-    let grid = threads.div_ceil(block);
-    let gains = budget.ranks_per_gpu > 1
-        && chunks.total == u64::from(chunks.each)
-        && block <= MAX_BLOCK
-        && 8 * grid >= 7 * all
-        && budget.admits_next(grid, block, SHARED_BYTES)
-        && !budget.admits_next(wide.grid, wide.block, SHARED_BYTES);
-    gains.then_some(Shape { grid, block, ..wide })
+pub(super) fn per_rank(topology: Topology, per_gpu: u32) -> u32 {
+    (per_gpu / topology.max_ranks_per_gpu).max(1)
 }

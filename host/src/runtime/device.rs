@@ -14,6 +14,8 @@ pub struct Device(Arc<Inner>);
 struct Inner {
     gpu: Arc<dyn Gpu>,
     retired: Retired,
+    #[cfg(feature = "cuda")]
+    partitions: std::sync::Mutex<Vec<Vec<Device>>>,
 }
 
 impl Device {
@@ -50,6 +52,22 @@ impl Device {
         Err(Error::BuiltWithoutCuda)
     }
 
+    /// Splits a real GPU's multiprocessors into `count` equal parts, a multiple of 8 each. Each is a
+    /// device whose kernels keep to its part, so ranks on them run as on separate GPUs. They share
+    /// the memory, the L2 cache and the hardware queues.
+    ///
+    /// It needs the driver of CUDA 12.5. The same `count` gives the same devices, which stay for the
+    /// life of the process. Use one `count` at a time, since the parts of two overlap.
+    #[cfg(feature = "cuda")]
+    pub fn partitions(&self, count: usize) -> Result<Vec<Self>> {
+        let mut known = crate::lock(&self.0.partitions);
+        if let Some(parts) = known.iter().find(|parts| parts.len() == count) {
+            return Ok(parts.clone());
+        }
+        let parts = crate::backend::cuda::partition::split(self.gpu(), count)?;
+        Ok(known.push_mut(parts.into_iter().map(Self::over).collect()).clone())
+    }
+
     /// The one GPU of a new [`Emulator`] with the default settings.
     pub fn emulator() -> Self {
         Emulator::builder().build().devices()[0].clone()
@@ -75,7 +93,12 @@ impl Device {
     }
 
     pub(super) fn over(gpu: Arc<dyn Gpu>) -> Self {
-        Self(Arc::new(Inner { gpu, retired: Retired::default() }))
+        Self(Arc::new(Inner {
+            gpu,
+            retired: Retired::default(),
+            #[cfg(feature = "cuda")]
+            partitions: Default::default(),
+        }))
     }
 
     pub(crate) fn gpu(&self) -> &Arc<dyn Gpu> {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use rankfold_emulator::{Config, Machine};
 
 use crate::backend::emulated::EmulatedGpu;
+use crate::backend::emulated_multicast::Switch;
 use crate::backend::{Info, Resources};
 use crate::{Buffer, Device, Error, Result, Schedule};
 use rankfold_kernels::warp;
@@ -41,6 +42,9 @@ impl Emulator {
             resident_threads: None,
             has_peer_access: true,
             has_clusters: true,
+            is_pcie: false,
+            blocks_to_cover: None,
+            multicast_failure: None,
         }
     }
 
@@ -66,6 +70,12 @@ impl Emulator {
     pub fn peer_bytes(&self) -> u64 {
         self.machine.peer_bytes()
     }
+
+    /// Each kernel that was enqueued since the last such call, with its largest grid.
+    #[doc(hidden)]
+    pub fn take_grids(&self) -> Vec<(&'static str, u32)> {
+        self.machine.take_grids()
+    }
 }
 
 /// The settings of an [`Emulator`].
@@ -76,6 +86,9 @@ pub struct EmulatorBuilder {
     resident_threads: Option<u32>,
     has_peer_access: bool,
     has_clusters: bool,
+    is_pcie: bool,
+    blocks_to_cover: Option<u32>,
+    multicast_failure: Option<(usize, &'static str)>,
 }
 
 impl EmulatorBuilder {
@@ -113,6 +126,26 @@ impl EmulatorBuilder {
     /// Whether the GPUs can map each other's memory; they can unless set.
     pub fn peer_access(mut self, allowed: bool) -> Self {
         self.has_peer_access = allowed;
+        self
+    }
+
+    /// Whether the GPUs say that they reach each other over PCIe, and not NVLink.
+    pub fn pcie(mut self, is_pcie: bool) -> Self {
+        self.is_pcie = is_pcie;
+        self
+    }
+
+    /// The blocks that a GPU says can touch all of its multiprocessors; one for each warp unless set.
+    #[doc(hidden)]
+    pub fn blocks_to_cover(mut self, blocks: u32) -> Self {
+        self.blocks_to_cover = Some(blocks);
+        self
+    }
+
+    /// Makes a driver call of the multicast set-up fail on one GPU.
+    #[doc(hidden)]
+    pub fn fail_multicast(mut self, gpu: usize, call: &'static str) -> Self {
+        self.multicast_failure = Some((gpu, call));
         self
     }
 
@@ -167,20 +200,27 @@ impl EmulatorBuilder {
                     Arc::as_ptr(&machine).addr() as u64,
                     u64::from(std::process::id()) << 32 | ordinal as u64,
                 ]),
+                partition: None,
+                has_multicast: self.has_clusters && !self.is_pcie,
                 // Only threads limit what is resident.
                 resources: Resources {
                     multiprocessors,
+                    blocks_to_cover: self.blocks_to_cover.unwrap_or(resident_threads / warp::SIZE),
                     blocks: 64,
                     shared_bytes: u32::MAX,
                     has_clusters: self.has_clusters,
                 },
                 hardware_queues: usize::MAX,
             };
+            let failing_call =
+                self.multicast_failure.filter(|(gpu, _)| *gpu == ordinal).map(|(_, call)| call);
             Device::over(Arc::new(EmulatedGpu {
                 machine: Arc::clone(&machine),
                 info,
                 warps_each: resident_threads / multiprocessors / warp::SIZE,
                 has_peer_access: self.has_peer_access,
+                is_pcie: self.is_pcie,
+                switch: Switch { machine: Arc::clone(&machine), failing_call },
             }))
         };
         Emulator { devices: (0..gpus).map(device).collect(), machine }

@@ -43,11 +43,6 @@ impl Device {
 }
 
 impl<A> Function<A> {
-    /// Lets other kernels run on a multiprocessor where this one waits.
-    pub(crate) fn share_multiprocessors(&self) -> Result<()> {
-        self.device.gpu().share_multiprocessors(self.symbol)
-    }
-
     /// Its warps that one multiprocessor has registers for.
     pub(crate) fn resident_warps(&self) -> Result<u32> {
         self.device.gpu().resident_warps(self.symbol)

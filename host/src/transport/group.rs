@@ -11,7 +11,8 @@ use crate::{Queue, Result};
 pub(crate) struct Group {
     /// Of the ranks that this set-up made: all of them, or one.
     pub workspaces: Arc<Vec<Workspace>>,
-    pub addresses: Addresses,
+    /// Where each of those finds all workspaces.
+    pub addresses: Vec<Addresses>,
     pub timeout: Duration,
     pub bootstrap: Arc<dyn Bootstrap + Send + Sync>,
 }
@@ -34,7 +35,8 @@ impl Group {
         workspaces().try_for_each(Workspace::drain)?;
         // A late rank still writes to its peers, so all are idle before any is cleared.
         self.bootstrap.barrier(indices, patience)?;
-        let cleared = workspaces().try_for_each(|workspace| workspace.reset(&self.addresses));
+        let cleared =
+            indices.iter().try_for_each(|&at| self.workspaces[at].reset(&self.addresses[at]));
         // No rank writes before every workspace is ready.
         self.bootstrap.barrier(indices, patience).and(cleared)
     }

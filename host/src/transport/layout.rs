@@ -1,5 +1,5 @@
-//! How a workspace is divided: a control block, the Lamport buffers, the channels' areas, and the
-//! slots for signatures.
+//! How a workspace is divided: a control block, the Lamport buffers, the channels' flags and
+//! inboxes, and the slots for signatures.
 
 use rankfold_kernels::Pack;
 use rankfold_kernels::protocol::channel::{FLAG_PACKS, MAX_CHANNELS};
@@ -18,10 +18,8 @@ const SIGNATURES_BYTES: usize = MAX_WORLD * (SLOTS_PACKS as u64 * Pack::BYTES) a
 /// Slots are numbered in 32 bits.
 pub(crate) const MAX_BYTES: usize = 16 << 30;
 
-/// What a channel takes from each peer at one step, at least and at most. The least is the widest
-/// encoded tile.
-const MIN_CHUNK_PACKS: u32 = 256;
-const MAX_CHUNK_PACKS: u32 = 1024;
+/// The widest encoded tile, of which one channel has room for two from each peer.
+const TILE_PACKS: u32 = 256;
 
 /// The parts that peers store to. It is the same on every rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,10 +27,10 @@ pub(crate) struct Layout {
     /// The size of each of the two Lamport buffers. Each half of one starts on 512 bytes.
     pub buffer_packs: u32,
     pub channels: u32,
-    /// The largest chunk that an inbox holds twice for each peer: a power of two.
-    pub chunk_packs: u32,
+    /// The size of one channel's flags and headers.
     pub header_packs: u32,
-    pub inbox_packs: u32,
+    /// The size of each half of the inboxes' memory.
+    pub half_packs: u32,
 }
 
 impl Layout {
@@ -49,29 +47,30 @@ impl Layout {
     }
 
     /// Divides `bytes`, from [`min_bytes`](Self::min_bytes) to [`MAX_BYTES`]. The channels get what
-    /// they can use of one half, in chunks that are as large as leaves half of the most channels.
+    /// the smallest ones would take of one half.
     pub fn new(bytes: usize, world: usize) -> Self {
         let packs = ((bytes - CONTROL_BYTES - SIGNATURES_BYTES) as u64 / Pack::BYTES) as u32;
-        let inbox = |chunk: u32| 2 * chunk * (world as u32 - 1);
         let header_packs = (FLAG_PACKS + HEADER_PACKS * world as u32).next_multiple_of(16);
-        let area = |chunk| header_packs + 2 * inbox(chunk);
-        let count = |chunk| (packs / 2 / area(chunk)).min(MAX_CHANNELS);
-        let mut chunk_packs = MAX_CHUNK_PACKS;
-        while chunk_packs > MIN_CHUNK_PACKS && count(chunk_packs) < MAX_CHANNELS / 2 {
-            chunk_packs /= 2;
-        }
-        let channels = count(chunk_packs);
-        let buffer_packs = (packs - channels * area(chunk_packs)) / 128 * 64;
-        Self { buffer_packs, channels, chunk_packs, header_packs, inbox_packs: inbox(chunk_packs) }
+        let inboxes_packs = 4 * (world as u32 - 1) * TILE_PACKS;
+        // A lone rank sends nothing over them.
+        let most = if world == 1 { packs / 32 } else { packs / 2 };
+        let share = most - most % (header_packs + inboxes_packs);
+        let headers = (share / 16).min(share - inboxes_packs);
+        let channels = (headers / header_packs).clamp(1, MAX_CHANNELS);
+        let half_packs = (share - channels * header_packs) / 16 * 8;
+        Self { buffer_packs: (packs - share) / 128 * 64, channels, header_packs, half_packs }
     }
 
-    /// Where the first channel's area starts.
-    pub fn channels_start_packs(self) -> u32 {
+    pub fn flags_start_packs(self) -> u32 {
         2 * self.buffer_packs
     }
 
+    pub fn halves_start_packs(self) -> u32 {
+        self.flags_start_packs() + self.channels * self.header_packs
+    }
+
     pub fn signatures_start_packs(self) -> u32 {
-        self.channels_start_packs() + self.channels * (self.header_packs + 2 * self.inbox_packs)
+        self.halves_start_packs() + 2 * self.half_packs
     }
 
     pub fn bytes(self) -> usize {
@@ -101,7 +100,7 @@ pub(crate) mod tests {
         fn every_workspace_holds_both_protocols((world, bytes, layout) in layouts()) {
             prop_assert!(CONTROL_BYTES + layout.bytes() <= bytes);
             prop_assert!((1..=MAX_CHANNELS).contains(&layout.channels));
-            prop_assert!(layout.inbox_packs >= 2 * (world - 1) * layout.chunk_packs);
+            prop_assert!(layout.half_packs >= (2 * (world - 1) * TILE_PACKS).max(8 * (2 * world - 1)));
             prop_assert!(layout.buffer_packs >= 2 * 32 * world && layout.buffer_packs % 64 == 0);
         }
 

@@ -11,7 +11,7 @@ use rankfold_kernels::protocol::phase::INITIAL_STATE;
 
 use super::layout::{CONTROL_BYTES, COUNTS_OFFSET, Layout, STATE_OFFSET};
 use super::registry::Registry;
-use crate::backend::{HostMemory, Imported, KeepAlive, Sharing};
+use crate::backend::{HostMemory, Imported, Multicast, Sharing};
 use crate::bootstrap::Liveness;
 use crate::runtime::{Activity, Allocation, Region, Status, WeakQueue};
 use crate::{Link, Queue, Result, lock};
@@ -30,7 +30,6 @@ pub(crate) struct Workspace {
     followers: Mutex<Vec<WeakQueue>>,
     /// Absent if the peers cannot map this rank's buffers.
     pub(super) registry: Option<Registry>,
-    shared_gpu: OnceLock<KeepAlive>,
 }
 
 /// Where a workspace is to lie.
@@ -39,7 +38,7 @@ pub(crate) enum Place {
     /// At this address of the caller's.
     Mapped(u64),
     /// Among those of all ranks, which it keeps mapped.
-    Imported(Link, Vec<Box<dyn Imported>>),
+    Imported(Link, Vec<Box<dyn Imported>>, Option<Box<dyn Multicast>>),
 }
 
 enum Memory {
@@ -50,11 +49,13 @@ enum Memory {
     Host(Box<dyn HostMemory>),
     Imported {
         link: Link,
+        _multicast: Option<Box<dyn Multicast>>,
         _all: Vec<Box<dyn Imported>>,
     },
 }
 
 /// Where one rank finds the group's workspaces.
+#[derive(Clone)]
 pub(crate) struct Addresses {
     pub workspaces: Vec<u64>,
     /// 0 if there is none.
@@ -90,14 +91,14 @@ impl Workspace {
                 (pinned.address(), Memory::Host(pinned))
             }
             Place::Mapped(address) => (address, Memory::Device { owned: None }),
-            Place::Imported(link, all) => {
-                (all[rank].address(), Memory::Imported { link, _all: all })
+            Place::Imported(link, all, multicast) => {
+                (all[rank].address(), Memory::Imported { link, _multicast: multicast, _all: all })
             }
         };
         let control = Allocation::new(queue, CONTROL_BYTES as u128, Sharing::Private)?;
         let status = Arc::new(Status::new(queue.stream().host_words()?, rank, first_rank, timeout));
         queue.watch(&status)?;
-        let (activity, shared_gpu) = (Activity::of_rank(queue)?, OnceLock::new());
+        let activity = Activity::of_rank(queue)?;
         Ok(Self {
             memory,
             address,
@@ -108,7 +109,6 @@ impl Workspace {
             liveness: OnceLock::new(),
             followers: Mutex::default(),
             registry,
-            shared_gpu,
         })
     }
 
@@ -137,11 +137,6 @@ impl Workspace {
 
     pub fn queue(&self) -> &Queue {
         &self.control.queue
-    }
-
-    /// Readies the GPU for several ranks, for as long as a kernel of this one can be pending.
-    pub fn share_gpu(&self) {
-        self.shared_gpu.get_or_init(|| Arc::clone(self.queue().device().gpu()).share_among_ranks());
     }
 
     /// Puts the workspace into its first state, and waits. Every rank's queue must be idle.
@@ -192,8 +187,9 @@ impl Workspace {
             },
             data_blocks: 0,
             data_clusters: 0,
-            near: std::array::from_fn(|rank| {
-                Global::new(workspaces.get(rank).copied().unwrap_or(0))
+            flips_phase: 0,
+            near: std::array::from_fn(|distance| {
+                Global::new(workspaces[(rank + distance) % workspaces.len()])
             }),
             workspaces: Global::new(self.control.address),
             own: Global::new(self.address),

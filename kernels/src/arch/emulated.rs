@@ -13,6 +13,8 @@ use crate::Pack;
 /// The emulator runs a waiting thread only when something has changed, so every poll counts.
 pub(crate) const POLLS_PER_CLOCK_READ: u32 = 1;
 
+pub(crate) fn compute_now(_: u32, _: u64) {}
+
 /// An emulated GPU may be of either generation.
 pub(crate) const ALWAYS_HAS_CLUSTERS: bool = false;
 
@@ -243,6 +245,11 @@ impl Core<'_> {
 
     #[track_caller]
     pub unsafe fn cluster_barrier(self) {
+        self.0.cluster_barrier(Location::caller());
+    }
+
+    #[track_caller]
+    pub unsafe fn publish_mbarriers(self) {
         self.0.cluster_barrier(Location::caller());
     }
 

@@ -18,13 +18,24 @@ impl Thread<'_> {
     /// `compute-sanitizer`'s synccheck then overflows its table of them and fails the launch.
     ///
     /// # Safety
-    /// As for [`store_shared`](Self::store_shared), in a cluster of several blocks. A cluster
-    /// barrier comes before any use, and nothing else touches that place.
+    /// As for [`store_shared`](Self::store_shared), in a cluster of several blocks. It is
+    /// [published](Self::publish_mbarriers) before any use, and nothing else touches that place.
     #[inline(always)]
     #[track_caller]
     pub(crate) unsafe fn mbarrier_init(self, mbarrier: Shared<Mbarrier>) {
         // SAFETY: the caller's duties are the instruction's.
         unsafe { self.0.mbarrier_init(mbarrier.offset_bytes()) }
+    }
+
+    /// A cluster barrier that orders only the opening of mbarriers, and so needs no such fence.
+    ///
+    /// # Safety
+    /// Every thread of a cluster of several blocks reaches this same call.
+    #[inline(always)]
+    #[track_caller]
+    pub(crate) unsafe fn publish_mbarriers(self) {
+        // SAFETY: the caller's duties are the instruction's.
+        unsafe { self.0.publish_mbarriers() }
     }
 
     /// Stores to the shared memory of `block`, and has that block's `mbarrier` count it.

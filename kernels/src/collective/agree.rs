@@ -1,6 +1,7 @@
 //! A launch that is only its [signature block](crate::protocol::launch).
 //!
-//! It is the barrier and every empty call. Across machines it also begins and ends each call.
+//! It is the barrier and every empty call. Across machines it also begins and ends each call, and
+//! on a shared GPU it comes before a wide launch.
 
 use crate::protocol::device_comm::DeviceComm;
 use crate::protocol::wait::give_up;
@@ -34,7 +35,7 @@ impl Kernel for Agree {
                 give_up(t, comm, status - 1);
                 has_failed = true;
             }
-            launch::exit(t, comm, has_failed, 0);
+            launch::exit(t, comm, has_failed, 0, 0);
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::protocol::chunks::{Chunks, Cursor};
 use crate::protocol::device_comm::DeviceComm;
 use crate::protocol::lamport::{Lamport, Payload, SLOT_STRIDE, first_slot};
 use crate::protocol::launch;
-use crate::protocol::phase::PhaseRead;
+use crate::protocol::phase::Phase;
 use crate::protocol::two_shot::load_batch;
 use crate::reduce_op::ReduceOp;
 use crate::span::Span;
@@ -21,13 +21,13 @@ use crate::{Kernel, Pack, Thread};
 
 /// With fewer, `ptxas` works values out again between a load and its send, and small calls take 3%
 /// longer in `rankfold bench` on an H100.
-const REGISTERS: [u32; 3] = [48, 64, 96];
+pub(super) const REGISTERS: [u32; 3] = [48, 64, 96];
 
 /// The arguments of both algorithms.
 ///
 /// A launch is sound if `comm` describes a live communicator, the spans are live, equally long and
-/// either the same or disjoint, a chunk fits a Lamport buffer, every block is whole warps and has a
-/// column, and the launch has the phase's shared memory. An `EXACT` kernel also needs `N` ranks and
+/// either the same or disjoint, a chunk fits a Lamport buffer, and every block is whole warps and has
+/// a column. An `EXACT` kernel also needs `N` ranks and
 /// whole spans, and always sums.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
@@ -50,51 +50,20 @@ impl<const N: usize, const EXACT: bool> Kernel for OneShot<N, EXACT> {
     type Args = Args;
     const MAX_REGISTERS: u32 = registers(N, EXACT, REGISTERS);
 
-    #[inline(always)]
-    unsafe fn run(t: Thread<'_>, args: &Args) {
-        // SAFETY: the launch meets the conditions of `Args`.
-        unsafe {
-            launch::run::<EXACT>(
-                t,
-                &args.comm,
-                #[inline(always)]
-                |t| one_shot::<N, EXACT>(t, args),
-            )
-        }
-    }
+    launch::run_fn!(EXACT, |t, args| one_shot::<N, EXACT>(t, args));
 }
 
 impl<const N: usize, const EXACT: bool> Kernel for TwoShot<N, EXACT> {
     type Args = Args;
     const MAX_REGISTERS: u32 = registers(N, EXACT, REGISTERS);
 
-    #[inline(always)]
-    unsafe fn run(t: Thread<'_>, args: &Args) {
-        // SAFETY: the launch meets the conditions of `Args`.
-        unsafe {
-            launch::run::<EXACT>(
-                t,
-                &args.comm,
-                #[inline(always)]
-                |t| two_shot::<N, EXACT>(t, args),
-            )
-        }
-    }
+    launch::run_fn!(EXACT, |t, args| two_shot::<N, EXACT>(t, args));
 }
 
 impl Args {
     #[inline(always)]
     fn op<const EXACT: bool>(&self) -> ReduceOp {
         if EXACT { ReduceOp::Sum } else { self.op }
-    }
-
-    /// # Safety
-    /// As for [`PhaseRead::start`].
-    #[inline(always)]
-    unsafe fn start_phase_read(&self, t: Thread<'_>) -> PhaseRead {
-        let arguments = self.input.bytes as u32 ^ self.dtype as u32;
-        // SAFETY: the caller has the same duties.
-        unsafe { PhaseRead::start(t, &self.comm, self.chunks.parity != 0, arguments) }
     }
 }
 
@@ -108,20 +77,20 @@ unsafe fn one_shot<const N: usize, const EXACT: bool>(t: Thread<'_>, args: &Args
             let column = input.window(at.in_message()).kept_if(is_first);
             column.only_if(at.has_unit(chunks)).load::<EXACT>(t, 0)
         };
-        let phase = args.start_phase_read(t);
+        let phase = Phase::read(t, comm, input.bytes as u32 ^ args.dtype as u32);
         let mut at = Cursor::by_thread(t);
         let mut pack = load(at, true);
         let mut lamport = Lamport::<N, EXACT>::open(t, comm, phase);
         loop {
             let own = Payload::new(pack);
             lamport.has_column = at.has_unit(chunks);
-            lamport.broadcast(lamport.slot(at.in_chunk(), comm.rank), own, lamport.skipped_rank());
+            lamport.broadcast(lamport.slot(at.in_chunk(), comm.rank), own, false);
             let next = at.next(chunks);
             pack = load(next, false);
             let sum = lamport.take_and_fold(
                 at.in_chunk(),
                 own,
-                lamport.skipped_rank(),
+                lamport.skipped_rank(false),
                 dtype,
                 args.op::<EXACT>(),
             );
@@ -149,9 +118,14 @@ unsafe fn two_shot<const N: usize, const EXACT: bool>(t: Thread<'_>, args: &Args
         // changes.
         let load_ahead = |at: Cursor, is_first| {
             let column = input.window(first_slot(at.in_message(), N as u32)).kept_if(is_first);
-            load_batch::<N, EXACT>(t, column.only_if(EXACT && at.has_unit(chunks)), 0, N as u32)
+            load_batch::<N, EXACT>(
+                t,
+                column.only_if(EXACT && at.has_unit(chunks)),
+                (comm.rank, 0),
+                N as u32,
+            )
         };
-        let phase = args.start_phase_read(t);
+        let phase = Phase::read(t, comm, input.bytes as u32 ^ args.dtype as u32);
         let mut at = Cursor::by_thread(t);
         let mut packs = load_ahead(at, true);
         let mut lamport = Lamport::<N, EXACT>::open(t, comm, phase);
@@ -193,19 +167,18 @@ unsafe fn two_shot_column<const N: usize, const EXACT: bool>(
                 packs = load_batch::<N, false>(
                     t,
                     args.input.window(first_pack).only_if(lamport.has_column),
-                    first,
+                    (args.comm.rank, first),
                     ranks.world(),
                 );
             }
             lamport.scatter(column, first, packs, &mut own);
         }
-        let sum =
-            lamport.reduce(column, own, lamport.skipped_rank(), args.dtype, args.op::<EXACT>());
+        let sum = lamport.reduce(column, own, false, args.dtype, args.op::<EXACT>());
         if at.next(args.chunks).is_past_end(args.chunks) {
             lamport.admit_next_launch();
         }
         for first in ranks.batches() {
-            let sums = lamport.gather(column, first, sum, lamport.skipped_rank());
+            let sums = lamport.gather(column, first, sum, lamport.skipped_rank(false));
             let output = args.output.window(first_pack).only_if(lamport.takes_part());
             unroll!(k < N => {
                 let owner = first + k as u32;

@@ -28,8 +28,8 @@ const STAGED: Shared<Pack> = OUTGOING.at(2 * MAX_TILE_PACKS);
 pub const SHARED_BYTES: u32 = STAGED.at(STAGED_PACKS).offset_bytes();
 
 /// A launch is sound if it meets the conditions of [`Schedule::run`] and has [`SHARED_BYTES`], the
-/// spans are live, equally long and either the same or disjoint, and an inbox holds two chunks for
-/// each peer.
+/// spans are live, equally long and either the same or disjoint, the depth is 2, and an inbox holds two
+/// chunks for each peer.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Args {
@@ -50,28 +50,12 @@ impl Kernel for CodedTwoShot {
     type Args = Args;
     const MAX_REGISTERS: u32 = 128;
 
-    #[inline(always)]
-    unsafe fn run(t: Thread<'_>, args: &Args) {
-        // SAFETY: the launch meets the conditions of `Args`.
-        unsafe {
-            launch::run::<false>(
-                t,
-                &args.comm,
-                #[inline(always)]
-                |t| args.schedule.run(t, &args.comm, args),
-            )
-        }
-    }
+    launch::run_fn!(false, |t, args| args.schedule.run(t, &args.comm, &mut &*args));
 }
 
-impl Program for Args {
+impl Program for &Args {
     #[inline(always)]
-    fn depth(&self) -> u32 {
-        2
-    }
-
-    #[inline(always)]
-    unsafe fn step(&self, t: Thread<'_>, step: Step<'_>) {
+    unsafe fn step(&mut self, t: Thread<'_>, step: Step<'_>) {
         let half = self.schedule.chunk * (self.comm.world - 1);
         let first_slot = if step.chunk(1).is_some() { 0 } else { half };
         let end_slot = if step.chunk(2).is_some() { 2 * half } else { half };

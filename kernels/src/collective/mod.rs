@@ -3,9 +3,12 @@
 pub mod agree;
 pub mod all_gather;
 pub mod all_reduce;
+pub mod broadcast;
 pub mod coded_two_shot;
 pub mod inter_node;
 pub mod pull;
 pub mod raw_two_shot;
 pub mod reduce_scatter;
 pub mod routed;
+pub mod small_all_reduce;
+pub mod spread;

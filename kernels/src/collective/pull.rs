@@ -52,18 +52,7 @@ impl<const N: usize, const U: usize, const EXACT: bool, const STAGED: bool> Kern
     type Args = Args;
     const MAX_REGISTERS: u32 = registers(N, EXACT, [64, 64, if STAGED { 72 } else { 64 }]);
 
-    #[inline(always)]
-    unsafe fn run(t: Thread<'_>, args: &Args) {
-        // SAFETY: the launch meets the conditions of `Args`.
-        unsafe {
-            launch::run::<EXACT>(
-                t,
-                &args.comm,
-                #[inline(always)]
-                |t| Self::data(t, args),
-            )
-        }
-    }
+    launch::run_fn!(EXACT, |t, args| Self::data(t, args));
 }
 
 impl<const N: usize, const U: usize, const EXACT: bool, const STAGED: bool>

@@ -1,253 +1,263 @@
-//! The exact two-shot over [channels](crate::protocol::channel).
+//! The exact two-shot over [channels](crate::protocol::channel), and its first half, the
+//! reduce-scatter.
 //!
-//! The message is dealt out to its owners a chunk at a time, and a unit is one pack of each owner.
-//! A chunk is scattered in one step, folded and handed on in the next, and written out in the
-//! third. An inbox has a slot for each peer's input, and then one for each peer's result.
-//!
-//! Data waits either in its reader's area, or in its writer's for the reader to *pull*. An `EXACT`
-//! variant serves sums of whole spans among `N` ranks; the other serves everything.
+//! A unit is one pack of each owner. A chunk is scattered in one step, folded and handed on in the
+//! next, and written out in the third. An inbox has a slot for each peer's input, by the distance
+//! from sender to owner, and then one for each rank's result.
 
-use crate::arch::target::opaque;
-use crate::family::registers;
-use crate::float::FloatType;
+use core::iter;
+
+use crate::float::{FloatType, branch_on_dtype};
 use crate::protocol::channel::{Program, Schedule, Step};
 use crate::protocol::device_comm::{DeviceComm, Ranks};
 use crate::protocol::launch;
+use crate::protocol::segment::{Shares, arrived, relay, segments};
+use crate::protocol::wait::rolled;
 use crate::reduce_op::ReduceOp;
-use crate::span::{Span, Window};
-use crate::unroll::{strided, unroll};
-use crate::{Global, Kernel, Pack, Thread};
+use crate::span::Window;
+use crate::unroll::unroll;
+use crate::{Global, Kernel, Pack, Thread, warp};
 
-/// A launch is sound if it meets the conditions of [`Schedule::run`], the spans are live, equally
-/// long and either the same or disjoint, and an inbox holds two chunks for each peer. An `EXACT`
-/// kernel also needs `N` ranks and whole spans, and always sums.
+/// The packs that a lane copies at a time.
+pub const SEGMENT: usize = 8;
+
+/// Where data waits between two steps. It is not an enum for the reason that
+/// [`Width`](crate::codec::Width) is not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Delivery(u32);
+
+impl Delivery {
+    /// In its reader's inbox.
+    pub const PUSH: Self = Self(0);
+    /// The same, but a block stores to one peer at a time, as PCIe needs.
+    pub const PUSH_IN_TURN: Self = Self(1);
+    /// In its writer's inbox.
+    pub const PULL: Self = Self(2);
+}
+
+/// A launch is sound if it meets the conditions of [`Schedule::run`] and the buffers are live.
+///
+/// An all-reduce has a depth of 2 and `2W - 1` slots. Its buffers are dealt to all ranks, equally
+/// long, and the same or disjoint. A reduce-scatter has a depth of 1 and `W - 1` slots. Its input
+/// has a part for each rank, and its output is this rank's part or is disjoint.
+///
+/// An `EXACT` kernel also needs `N` ranks, and a sum or an average.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Args {
     pub comm: DeviceComm,
     pub schedule: Schedule,
-    pub input: Span,
-    pub output: Span,
+    pub input: Shares,
+    pub output: Shares,
     pub dtype: FloatType,
     pub op: ReduceOp,
-    /// Non-zero if data waits in its writer's area.
-    pub pulls: u32,
-    /// Non-zero if the next kernel reads the output, which should then stay in the cache.
-    pub keeps_output: u32,
+    pub delivery: Delivery,
+    /// Non-zero for an all-reduce.
+    pub gathers: u32,
 }
 
-/// A thread has `U` packs of each of `N` ranks in flight.
+/// A lane folds `U` packs of each of `N` ranks at a time.
 pub struct RawTwoShot<const N: usize, const U: usize, const EXACT: bool>;
 
 impl<const N: usize, const U: usize, const EXACT: bool> Kernel for RawTwoShot<N, U, EXACT> {
     type Args = Args;
-    const MAX_REGISTERS: u32 = registers(N, EXACT, [128, 96, 96]);
+    const MAX_REGISTERS: u32 = 128;
 
-    #[inline(always)]
-    unsafe fn run(t: Thread<'_>, args: &Args) {
-        // SAFETY: the launch meets the conditions of `Args`.
-        unsafe {
-            launch::run::<EXACT>(
-                t,
-                &args.comm,
-                #[inline(always)]
-                |t| args.schedule.run(t, &args.comm, &Steps::<N, U, EXACT>(args)),
-            )
-        }
-    }
+    launch::run_fn!(EXACT, |t, args| args.schedule.run(
+        t,
+        &args.comm,
+        &mut Steps::<N, U, EXACT, false>(args)
+    ));
 }
 
-/// Its unsafe methods need a sound launch, and a step that has their chunk.
-struct Steps<'a, const N: usize, const U: usize, const EXACT: bool>(&'a Args);
+/// With `FUSED`, a norm follows in the same kernel. The call is then a sum of whole spans, and its
+/// results go to the inboxes alone.
+///
+/// Its unsafe methods are for the whole block, in a sound launch.
+pub(crate) struct Steps<'a, const N: usize, const U: usize, const EXACT: bool, const FUSED: bool>(
+    pub &'a Args,
+);
 
-impl<const N: usize, const U: usize, const EXACT: bool> Program for Steps<'_, N, U, EXACT> {
+impl<const N: usize, const U: usize, const EXACT: bool> Program for Steps<'_, N, U, EXACT, false> {
     #[inline(always)]
-    fn depth(&self) -> u32 {
-        2
-    }
-
-    #[inline(always)]
-    unsafe fn step(&self, t: Thread<'_>, step: Step<'_>) {
-        let Args { input, output, .. } = *self.0;
-        // Hoisted out of the steps, each peer's offsets would take more registers than the data.
-        let args = || {
-            let comm = DeviceComm { rank: opaque(self.0.comm.rank), ..self.0.comm };
-            let schedule = Schedule { chunk: opaque(self.0.schedule.chunk), ..self.0.schedule };
-            Args { comm, schedule, ..*self.0 }
-        };
-        let window = |span: Span, first: u64| span.window(first * u64::from(self.world()));
+    unsafe fn step(&mut self, t: Thread<'_>, step: Step<'_>) {
+        let Args { schedule: Schedule { chunk, .. }, output, gathers, .. } = *self.0;
         // SAFETY: the conditions of `Args` cover the spans and the inboxes. In place, a chunk is
         // written out only after the step that read it, or by the thread that read it.
         unsafe {
-            if let Some(first) = step.chunk(0) {
-                Steps::<N, U, EXACT>(&args()).scatter(t, step, window(input, first));
-            }
-            if let Some(first) = step.chunk(1) {
-                Steps::<N, U, EXACT>(&args()).reduce(
-                    t,
-                    step,
-                    window(input, first),
-                    window(output, first),
-                );
-            }
-            if let Some(first) = step.chunk(2) {
-                Steps::<N, U, EXACT>(&args()).gather(t, step, window(output, first));
+            self.scatter_and_reduce::<SEGMENT>(t, step);
+            let Some(first) = step.chunk(2).filter(|_| gathers != 0) else { return };
+            for (peer, start) in segments::<SEGMENT>(t, self.ranks().world() - 1, chunk) {
+                let owner = self.ranks().after(peer + 1);
+                let output = output.chunk(owner, first, chunk);
+                let from = arrived(self.result(step, owner), output);
+                relay::<SEGMENT, false>(t, start, from, output, iter::empty());
             }
         }
     }
 }
 
-impl<const N: usize, const U: usize, const EXACT: bool> Steps<'_, N, U, EXACT> {
+impl<const N: usize, const U: usize, const EXACT: bool, const FUSED: bool>
+    Steps<'_, N, U, EXACT, FUSED>
+{
+    /// A step's work on the two latest chunks, in segments of `S`.
     #[inline(always)]
-    unsafe fn scatter(&self, t: Thread<'_>, step: Step<'_>, input: Window) {
-        let comm = &self.0.comm;
-        // SAFETY: a pack that the span holds has an owner, and a place in a slot.
+    pub unsafe fn scatter_and_reduce<const S: usize>(&self, t: Thread<'_>, step: Step<'_>) {
+        let Args { ref comm, schedule: Schedule { chunk, .. }, input, delivery, .. } = *self.0;
+        let peers = self.ranks().world() - 1;
+        // SAFETY: each owner is a rank, and each slot holds a chunk.
         unsafe {
-            self.for_peers(
-                t,
-                input,
-                |_, _, offset| input.load::<EXACT>(t, offset),
-                |owner, pack, _, value| {
-                    let (area, slot) = if self.0.pulls != 0 {
-                        (comm.rank, comm.index_of(owner))
-                    } else {
-                        (owner, comm.own_index_at(owner))
-                    };
-                    t.store(self.place(step.outbox(area), slot, pack), value);
-                },
-            );
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn reduce(&self, t: Thread<'_>, step: Step<'_>, input: Window, output: Window) {
-        let Args { ref comm, schedule: Schedule { chunk, .. }, dtype, pulls, .. } = *self.0;
-        let (world, op) = (self.world(), if EXACT { ReduceOp::Sum } else { self.0.op });
-        let mine = comm.rank * chunk;
-        for start in strided(t.index(), chunk, U as u32 * t.block_size()) {
-            let pack = |u: usize| start + u as u32 * t.block_size();
-            let exists = |u: usize| (pack(u) < chunk) & input.reaches(mine + pack(u));
-            let mut folded = [op.start(); U];
-            // SAFETY: only packs that the span holds are touched, and each has its places.
-            unsafe {
-                for first in Ranks::<N, EXACT>(comm).batches() {
-                    let mut packs = [[Pack::ZERO; N]; U];
-                    unroll!(k < N => {
-                        let sender = first + k as u32;
-                        if sender == comm.rank {
-                            unroll!(u < U => {
-                                packs[u][k] = input.only_if(exists(u)).load::<EXACT>(t, mine + pack(u));
-                            });
-                        } else if sender < world {
-                            let (area, slot) = if pulls != 0 {
-                                (sender, comm.own_index_at(sender))
-                            } else {
-                                (comm.rank, comm.index_of(sender))
-                            };
-                            let inbox = step.inbox_of(area);
-                            unroll!(u < U => {
-                                if exists(u) {
-                                    packs[u][k] = t.load(self.place(inbox, slot, pack(u)));
-                                }
-                            });
-                        }
-                    });
-                    unroll!(u < U => { op.take(&mut folded[u], dtype, packs[u], world - first) });
+            if let Some(first) = step.chunk(0) {
+                for (peer, start) in segments::<S>(t, peers, chunk) {
+                    let owner = self.ranks().after(peer + 1);
+                    let area = if delivery == Delivery::PULL { comm.rank } else { owner };
+                    let slot = iter::once(self.slot(step.outbox(area), peer));
+                    relay::<S, FUSED>(
+                        t,
+                        start,
+                        input.chunk(owner, first, chunk),
+                        Window::EMPTY,
+                        slot,
+                    );
                 }
-                let mut results = [Pack::ZERO; U];
-                unroll!(u < U => {
-                    results[u] = dtype.narrow(op.finish(folded[u], dtype, world));
-                    self.write(t, output.only_if(exists(u)), mine + pack(u), results[u]);
-                });
-                for peer_index in 0..if pulls != 0 { (world - 1).min(1) } else { world - 1 } {
-                    let peer = comm.peer_at(peer_index);
-                    let (area, slot) =
-                        if pulls != 0 { (comm.rank, 0) } else { (peer, comm.own_index_at(peer)) };
-                    let outbox = step.outbox(area);
-                    unroll!(u < U => {
-                        if exists(u) {
-                            t.store(self.place(outbox, world - 1 + slot, pack(u)), results[u]);
-                        }
-                    });
+            }
+            let Some(first) = step.chunk(1) else { return };
+            for (_, start) in segments::<U>(t, 1, chunk) {
+                self.reduce(t, step, first, start);
+            }
+            if (delivery == Delivery::PUSH_IN_TURN) & (self.0.gathers != 0) {
+                t.barrier();
+                let own = input.chunk(comm.rank, first, chunk);
+                let from = arrived(self.slot(step.outbox(comm.rank), peers + comm.rank), own);
+                for (peer, start) in segments::<S>(t, peers, chunk) {
+                    let slot =
+                        self.slot(step.outbox(self.ranks().after(peer + 1)), peers + comm.rank);
+                    relay::<S, true>(t, start, from, Window::EMPTY, iter::once(slot));
                 }
             }
         }
     }
 
+    /// Where the result of `owner` lies, two steps after its chunk was taken up.
     #[inline(always)]
-    unsafe fn gather(&self, t: Thread<'_>, step: Step<'_>, output: Window) {
-        let comm = &self.0.comm;
-        // SAFETY: a pack that the span holds has an owner, and a place in a slot.
+    pub unsafe fn result(&self, step: Step<'_>, owner: u32) -> Global<Pack> {
+        let area = if self.0.delivery == Delivery::PULL { owner } else { self.0.comm.rank };
+        // SAFETY: the owner is a rank.
+        self.slot(unsafe { step.inbox_of(area) }, self.ranks().world() - 1 + owner)
+    }
+
+    /// Folds one segment of this rank's chunk.
+    #[inline(always)]
+    unsafe fn reduce(&self, t: Thread<'_>, step: Step<'_>, first: u64, start: u32) {
+        let Args { ref comm, schedule: Schedule { chunk, .. }, dtype, op, .. } = *self.0;
+        let segment = |shares: &Shares| {
+            shares.chunk(comm.rank, first, chunk).skip(start).first(U as u32 * warp::SIZE)
+        };
+        let own = segment(&self.0.input);
+        let output = if FUSED { Window::EMPTY } else { segment(&self.0.output) };
+        let (own_lane, output_lane) = (own.skip(t.lane()), output.skip(t.lane()));
+        // SAFETY: only packs that the input holds are touched, and each has its places.
         unsafe {
-            let load = |owner, pack, _| {
-                let (area, slot) =
-                    if self.0.pulls != 0 { (owner, 0) } else { (comm.rank, comm.index_of(owner)) };
-                t.load(self.place(step.inbox_of(area), self.world() - 1 + slot, pack))
-            };
-            self.for_peers(t, output, load, |_, _, offset, value| {
-                self.write(t, output, offset, value)
-            });
+            if FUSED || own.is_whole() & output.is_whole() {
+                let place = start + t.lane();
+                let results = self.fold::<N, U, true>(t, step, own_lane, place, dtype, op);
+                self.hand_on::<U, true>(t, step, (own_lane, output_lane), place, results);
+                return;
+            }
+            for offset in rolled(0, U as u32).map(|u| u * warp::SIZE) {
+                let (own, place) = (own_lane.skip(offset), start + t.lane() + offset);
+                let results = self.fold::<1, 1, false>(t, step, own, place, dtype, op);
+                self.hand_on::<1, false>(t, step, (own, output_lane.skip(offset)), place, results);
+            }
         }
     }
 
-    /// Moves each pack of the peers' chunks that `window` holds. The closures get its owner, its
-    /// place in the chunk and its offset in the window.
+    /// Folds `V` packs a warp apart, from `place` in the chunk on, taking `B` ranks at a time. `own`
+    /// starts at this rank's first.
     #[inline(always)]
-    fn for_peers(
+    unsafe fn fold<const B: usize, const V: usize, const WHOLE: bool>(
         &self,
         t: Thread<'_>,
-        window: Window,
-        load: impl Fn(u32, u32, u32) -> Pack,
-        store: impl Fn(u32, u32, u32, Pack),
-    ) {
-        let (comm, chunk, peers) = (&self.0.comm, self.0.schedule.chunk, self.world() - 1);
-        for start in strided(t.index(), chunk, U as u32 * t.block_size()) {
-            for first in Ranks::<N, EXACT>(comm).batches() {
-                let item = |k: usize, u: usize| {
-                    let (peer_index, pack) = (first + k as u32, start + u as u32 * t.block_size());
-                    let (owner, offset) =
-                        (comm.peer_at(peer_index), comm.peer_at(peer_index) * chunk + pack);
-                    (
-                        (peer_index < peers) & (pack < chunk) & window.reaches(offset),
-                        owner,
-                        pack,
-                        offset,
-                    )
-                };
-                let mut packs = [[Pack::ZERO; U]; N];
-                unroll!(k < N => { unroll!(u < U => {
-                    if let (true, owner, pack, offset) = item(k, u) {
-                        packs[k][u] = load(owner, pack, offset);
-                    }
-                }) });
-                unroll!(k < N => { unroll!(u < U => {
-                    if let (true, owner, pack, offset) = item(k, u) {
-                        store(owner, pack, offset, packs[k][u]);
-                    }
-                }) });
-            }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn write(&self, t: Thread<'_>, output: Window, offset: u32, pack: Pack) {
-        // SAFETY: the span is live, and whole if `EXACT`.
-        unsafe {
-            if EXACT && self.0.keeps_output != 0 && output.reaches(offset) {
-                t.store(output.start.at(offset.into()), pack);
+        step: Step<'_>,
+        own: Window,
+        place: u32,
+        dtype: FloatType,
+        op: ReduceOp,
+    ) -> [Pack; V] {
+        let (rank, world) = (self.0.comm.rank, self.ranks().world());
+        // SAFETY: the caller vouches for the packs.
+        let load = |first: u32| unsafe {
+            let mut packs = [[Pack::ZERO; B]; V];
+            unroll!(k < B => {
+                let sender = first + k as u32;
+                if sender == rank {
+                    unroll!(v < V => { packs[v][k] = own.load::<WHOLE>(t, v as u32 * warp::SIZE) });
+                } else if sender < world {
+                    let area = if self.0.delivery == Delivery::PULL { sender } else { rank };
+                    let slot = self.slot(step.inbox_of(area), self.ranks().wrap(rank + world - sender) - 1);
+                    let from = arrived(slot.at(place.into()), own);
+                    unroll!(v < V => { packs[v][k] = from.load::<true>(t, v as u32 * warp::SIZE) });
+                }
+            });
+            packs
+        };
+        let mut results = [Pack::ZERO; V];
+        if EXACT && WHOLE {
+            let packs = load(0);
+            branch_on_dtype!(dtype, |dtype| if FUSED || op == ReduceOp::Sum {
+                unroll!(v < V => { results[v] = ReduceOp::Sum.fold(dtype, packs[v]) });
             } else {
-                output.store::<EXACT>(t, offset, pack);
+                unroll!(v < V => { results[v] = ReduceOp::Average.fold(dtype, packs[v]) });
+            });
+        } else {
+            let mut folded = [op.start(); V];
+            for first in rolled(0, world.div_ceil(B as u32)).map(|batch| batch * B as u32) {
+                let packs = load(first);
+                unroll!(v < V => { op.take(&mut folded[v], dtype, packs[v], world - first) });
             }
+            unroll!(v < V => { results[v] = dtype.narrow(op.finish(folded[v], dtype, world)) });
+        }
+        results
+    }
+
+    /// Stores what [`fold`](Self::fold) gave.
+    #[inline(always)]
+    unsafe fn hand_on<const V: usize, const WHOLE: bool>(
+        &self,
+        t: Thread<'_>,
+        step: Step<'_>,
+        (own, output): (Window, Window),
+        place: u32,
+        results: [Pack; V],
+    ) {
+        let Args { ref comm, delivery, gathers, .. } = *self.0;
+        let world = self.ranks().world();
+        // The distances of the ranks whose inboxes get them.
+        let (first, end) = match delivery {
+            _ if gathers == 0 => (0, 0),
+            Delivery::PUSH => (u32::from(!FUSED), world),
+            _ => (0, 1),
+        };
+        // SAFETY: the caller vouches for the packs.
+        unsafe {
+            for distance in rolled(first, end) {
+                let slot =
+                    self.slot(step.outbox(self.ranks().after(distance)), world - 1 + comm.rank);
+                let to = arrived(slot.at(place.into()), own);
+                unroll!(v < V => { to.store::<true>(t, v as u32 * warp::SIZE, results[v]) });
+            }
+            unroll!(v < V => { output.store::<WHOLE>(t, v as u32 * warp::SIZE, results[v]) });
         }
     }
 
     #[inline(always)]
-    fn place(&self, inbox: Global<Pack>, slot: u32, pack: u32) -> Global<Pack> {
-        inbox.at((slot * self.0.schedule.chunk + pack).into())
+    fn slot(&self, inbox: Global<Pack>, slot: u32) -> Global<Pack> {
+        inbox.at((slot * self.0.schedule.chunk).into())
     }
 
     #[inline(always)]
-    fn world(&self) -> u32 {
-        Ranks::<N, EXACT>(&self.0.comm).world()
+    fn ranks(&self) -> Ranks<'_, N, EXACT> {
+        Ranks(&self.0.comm)
     }
 }

@@ -1,6 +1,8 @@
-//! The two kernels that a benchmark needs beside the one it times.
+//! The kernels that a benchmark needs beside the one it times.
 
-use crate::{Global, Kernel, Thread};
+use crate::span::Span;
+use crate::unroll::strided;
+use crate::{Global, Kernel, Pack, Thread};
 
 /// Does nothing: the cost of a launch.
 pub struct Empty;
@@ -10,6 +12,24 @@ impl Kernel for Empty {
 
     unsafe fn run(t: Thread<'_>, _: &u32) {
         t.wait_for_previous_launch();
+    }
+}
+
+/// Loads every pack of a span and stores it again, in the place of the GEMM that writes a call's
+/// input. A launch is sound if the span is live and whole, and has under 2³¹ packs.
+pub struct Producer;
+
+impl Kernel for Producer {
+    type Args = Span;
+
+    unsafe fn run(t: Thread<'_>, span: &Span) {
+        let (first, threads) =
+            (t.block() * t.block_size() + t.index(), t.grid_size() * t.block_size());
+        for pack in strided(first, (span.bytes / Pack::BYTES) as u32, threads) {
+            let place = span.start.at(pack.into());
+            // SAFETY: the pack lies in the span, and is this thread's alone.
+            unsafe { t.store(place, t.load(place)) };
+        }
     }
 }
 

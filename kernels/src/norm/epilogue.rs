@@ -39,11 +39,10 @@ macro_rules! for_batch {
 ///
 /// # Safety
 /// Its methods need a launch that meets the conditions of [`Rows`](super::Rows). For each row,
-/// every thread of the cluster calls `new` or `begin`, `absorb` for each batch of each load, and
+/// every thread of the cluster calls `fetch_residual`, `absorb` for each batch of each load, and
 /// `finish`.
 pub(super) struct Epilogue<'a, const N: usize, const FAST: bool> {
     at: Place<'a, N, FAST>,
-    row: u64,
     sum: RowSum,
     /// The new residual of the latest batch.
     latest: [Pack; N],
@@ -51,21 +50,17 @@ pub(super) struct Epilogue<'a, const N: usize, const FAST: bool> {
 
 impl<'a, const N: usize, const FAST: bool> Epilogue<'a, N, FAST> {
     #[inline(always)]
-    pub unsafe fn new(at: Place<'a, N, FAST>, row: u64) -> Self {
-        let mut this =
-            Self { at, row, sum: RowSum::new(at.rows.covered_packs), latest: [Pack::ZERO; N] };
+    pub unsafe fn new(at: Place<'a, N, FAST>) -> Self {
+        let this = Self { at, sum: RowSum::new(at.rows.covered_packs), latest: [Pack::ZERO; N] };
         // SAFETY: the launch's conditions cover the weights.
-        unsafe {
-            this.begin(row);
-            this.stage(at.rows.weight, 0, Kind::Weight);
-        }
+        unsafe { this.stage(at.rows.weight, 0, Kind::Weight) };
         this
     }
 
-    /// Starts to fetch a row's residual, which then arrives during the exchange.
+    /// Starts to fetch a row's residual, which then arrives during the exchange. If a row stays in
+    /// registers, this may come as soon as the row before it is absorbed.
     #[inline(always)]
-    pub unsafe fn begin(&mut self, row: u64) {
-        self.row = row;
+    pub unsafe fn fetch_residual(&self, row: u64) {
         // SAFETY: the launch's conditions cover the residual.
         unsafe { self.stage(self.at.rows.residual, row, Kind::Residual) }
     }
@@ -73,10 +68,17 @@ impl<'a, const N: usize, const FAST: bool> Epilogue<'a, N, FAST> {
     /// Makes the new residual of one batch, and adds its squares to the row's sum. Nothing is
     /// written unless `is_data`.
     #[inline(always)]
-    pub unsafe fn absorb(&mut self, load: u32, first: u32, mut sums: [Pack; N], is_data: bool) {
+    pub unsafe fn absorb(
+        &mut self,
+        row: u64,
+        load: u32,
+        first: u32,
+        mut sums: [Pack; N],
+        is_data: bool,
+    ) {
         let at @ Place { t, rows, .. } = self.at;
-        let old = at.window(rows.residual, self.row, load);
-        let new = at.window(rows.new_residual, self.row, load).only_if(is_data);
+        let old = at.window(rows.residual, row, load);
+        let new = at.window(rows.new_residual, row, load).only_if(is_data);
         let mut squares = [0.0; N];
         // SAFETY: the launch's conditions cover the windows and the slots, which are this thread's.
         unsafe {
@@ -115,15 +117,15 @@ impl<'a, const N: usize, const FAST: bool> Epilogue<'a, N, FAST> {
 
     /// Waits for the row's sum, and writes this thread's outputs if `is_data`.
     #[inline(always)]
-    pub unsafe fn finish(&mut self, is_data: bool) {
+    pub unsafe fn finish(&mut self, row: u64, is_data: bool) {
         let at @ Place { t, rows, .. } = self.at;
         // SAFETY: the caller brings the cluster.
         let squares = unsafe { self.sum.total(t) };
         let scale = 1.0 / sqrt(squares / rows.hidden + rows.epsilon);
         let scale = if squares.is_finite() { scale } else { f32::NAN };
         for load in 0..at.loads() {
-            let output = at.window(rows.output, self.row, load).only_if(is_data);
-            let new = at.window(rows.new_residual, self.row, load).only_if(is_data);
+            let output = at.window(rows.output, row, load).only_if(is_data);
+            let new = at.window(rows.new_residual, row, load).only_if(is_data);
             for first in at.batches() {
                 for_batch!(at, first, |k, pack, dtype| {
                     let (slot, offset) = (|kind| self.slot(kind, load, pack), pack * SLOT_STRIDE);

@@ -6,17 +6,19 @@
 //! also needs a [staged](Rows::staged) launch, and may need [one load](takes_one_load).
 
 mod epilogue;
+pub mod over_channels;
 mod place;
 mod row_sum;
+pub mod small;
 mod source;
 
 use crate::family::registers;
 use crate::float::FloatType;
 use crate::protocol::chunks::{Chunks, Cursor};
 use crate::protocol::device_comm::{DeviceComm, Ranks};
-use crate::protocol::lamport::{Lamport, NOBODY, first_slot};
+use crate::protocol::lamport::{Lamport, first_slot};
 use crate::protocol::launch;
-use crate::protocol::phase::PhaseRead;
+use crate::protocol::phase::Phase;
 use crate::protocol::two_shot::load_batch;
 use crate::protocol::wait::FAILED;
 use crate::reduce_op::ReduceOp;
@@ -30,6 +32,9 @@ use source::{Input, Source};
 
 /// The packs in a column of [`Alone`].
 pub const ALONE_WIDTH: u32 = 4;
+
+const ONE_SHOT_REGISTERS: [u32; 3] = [48, 56, 72];
+const TWO_SHOT_REGISTERS: [u32; 3] = [48, 72, 96];
 
 /// The buffers and the geometry of one call.
 ///
@@ -101,8 +106,8 @@ pub struct Exchange<const N: usize, const EXACT: bool>;
 
 /// The second half, which must be the rank's next collective kernel.
 ///
-/// The two are one round. Each clears the slots that it takes, and only this one flips the round's
-/// bit, so both use the same buffer.
+/// The two are one round. Each clears the slots that it takes, and only this one flips the
+/// phase, so both use the same buffer.
 pub struct Finish<const N: usize, const EXACT: bool>;
 
 impl<const STAGED: bool> Kernel for Alone<STAGED> {
@@ -122,9 +127,10 @@ impl<const STAGED: bool> Kernel for Alone<STAGED> {
             }
             if STAGED {
                 let at = Place::<{ ALONE_WIDTH as usize }, true> { t, rows, width: ALONE_WIDTH };
-                normalise(at, wait, open);
+                normalise::<_, _, false, _, _>(at, None, wait, open);
             } else {
-                normalise(Place::<2, false> { t, rows, width: ALONE_WIDTH }, wait, open);
+                let at = Place::<2, false> { t, rows, width: ALONE_WIDTH };
+                normalise::<_, _, false, _, _>(at, None, wait, open);
             }
         }
     }
@@ -148,10 +154,12 @@ macro_rules! collective {
                         comm,
                         #[inline(always)]
                         |t| {
-                            normalise(
+                            normalise::<_, _, false, _, _>(
                                 Place::<{ $batch }, EXACT> { t, rows, width: $width },
+                                // A column of one pack has no other to count from.
+                                ($batch > 1).then_some(comm.rank),
                                 #[inline(always)]
-                                || args.start_phase_read(t, rows.chunks.parity != 0),
+                                || Phase::read(t, comm, rows.needed()),
                                 #[inline(always)]
                                 |phase| $source(Lamport::<N, EXACT>::open(t, comm, phase)),
                             )
@@ -163,10 +171,10 @@ macro_rules! collective {
     };
 }
 
-collective!(OneShot, [48, 56, 72], 1, |_| 1, source::OneShot);
+collective!(OneShot, ONE_SHOT_REGISTERS, 1, |_| 1, source::OneShot);
 collective!(
     TwoShot,
-    [40, 64, 96],
+    TWO_SHOT_REGISTERS,
     N,
     |ranks| ranks.world(),
     source::TwoShot::<N, EXACT, true>::new
@@ -183,18 +191,7 @@ impl<const N: usize, const EXACT: bool> Kernel for Exchange<N, EXACT> {
     type Args = Args;
     const MAX_REGISTERS: u32 = 128;
 
-    #[inline(always)]
-    unsafe fn run(t: Thread<'_>, args: &Args) {
-        // SAFETY: the launch meets the conditions of `Args`.
-        unsafe {
-            launch::run::<EXACT>(
-                t,
-                &args.comm,
-                #[inline(always)]
-                |t| Self::data(t, args),
-            )
-        }
-    }
+    launch::run_fn!(EXACT, |t, args| Self::data(t, args));
 }
 
 impl<const N: usize, const EXACT: bool> Exchange<N, EXACT> {
@@ -206,7 +203,7 @@ impl<const N: usize, const EXACT: bool> Exchange<N, EXACT> {
         // SAFETY: the launch meets the conditions of `Args`, and each column is one thread's.
         unsafe {
             let mut lamport =
-                Lamport::<N, EXACT>::open(t, &args.comm, args.start_phase_read(t, false));
+                Lamport::<N, EXACT>::open(t, &args.comm, Phase::read(t, &args.comm, rows.needed()));
             let world = lamport.ranks.world();
             while start < columns {
                 let column = start + t.index();
@@ -219,11 +216,11 @@ impl<const N: usize, const EXACT: bool> Exchange<N, EXACT> {
                     lamport.scatter(
                         column,
                         first,
-                        load_batch::<N, EXACT>(t, input, first, world),
+                        load_batch::<N, EXACT>(t, input, (args.comm.rank, first), world),
                         &mut own,
                     );
                 }
-                lamport.reduce(column, own, NOBODY, rows.dtype, ReduceOp::Sum);
+                lamport.reduce(column, own, true, rows.dtype, ReduceOp::Sum);
                 start += t.grid_size() * t.block_size();
             }
             lamport.has_expired()
@@ -232,6 +229,12 @@ impl<const N: usize, const EXACT: bool> Exchange<N, EXACT> {
 }
 
 impl Rows {
+    /// See [`Phase::read`].
+    #[inline(always)]
+    fn needed(&self) -> u32 {
+        self.residual.address() as u32 ^ self.row_bytes ^ self.dtype as u32
+    }
+
     /// One row of a buffer, from pack `index` on. Past the last row, it is empty.
     #[inline(always)]
     fn window(&self, buffer: Global<Pack>, row: u64, index: u32) -> Window {
@@ -244,26 +247,22 @@ impl Rows {
     }
 }
 
-impl Args {
-    /// # Safety
-    /// As for [`PhaseRead::start`].
-    #[inline(always)]
-    unsafe fn start_phase_read(&self, t: Thread<'_>, odd_rounds: bool) -> PhaseRead {
-        let rows = &self.rows;
-        let arguments = rows.residual.address() as u32 ^ rows.row_bytes ^ rows.dtype as u32;
-        // SAFETY: the caller has the same duties.
-        unsafe { PhaseRead::start(t, &self.comm, odd_rounds, arguments) }
-    }
-}
-
-/// Takes each of the cluster's rows from the source that `open` gives. `wait` waits for the
-/// previous launch. Returns whether the rank has given up.
+/// Takes each of the cluster's rows from the source that `open` gives. It gets a column's packs from
+/// pack `origin` on. `wait` waits for the previous launch. Returns whether the rank has given up.
 ///
 /// # Safety
-/// The launch meets the conditions of `Rows`, and is staged if `FAST`. Every thread calls this.
+/// The launch meets the conditions of `Rows`, and is staged if `FAST`. With `ONE_ROW`, no cluster
+/// has a second. Every thread calls this.
 #[inline(always)]
-unsafe fn normalise<const N: usize, const FAST: bool, S: Source<N, FAST>, T>(
+unsafe fn normalise<
+    const N: usize,
+    const FAST: bool,
+    const ONE_ROW: bool,
+    S: Source<N, FAST>,
+    T,
+>(
     at: Place<'_, N, FAST>,
+    origin: Option<u32>,
     wait: impl FnOnce() -> T,
     open: impl FnOnce(T) -> S,
 ) -> bool {
@@ -279,25 +278,26 @@ unsafe fn normalise<const N: usize, const FAST: bool, S: Source<N, FAST>, T>(
         at.prefetch(at.rows.residual, row.in_message());
         let waited = wait();
         // The loads are in flight while the phase is read or the round changes.
-        let mut input = Input::new(at, row, S::READS_INPUT);
-        let mut epilogue = Epilogue::new(at, row.in_message());
+        let mut input = Input::new(at, row, S::READS_INPUT, origin);
+        let mut epilogue = Epilogue::new(at);
+        epilogue.fetch_residual(row.in_message());
         let mut source = open(waited);
         loop {
             source.send(&input);
             for load in 0..at.loads() {
                 for first in at.batches() {
                     let sums = source.take(&input, load, first);
-                    epilogue.absorb(load, first, sums, !source.has_expired());
+                    epilogue.absorb(row.in_message(), load, first, sums, !source.has_expired());
                 }
             }
-            epilogue.finish(!source.has_expired());
+            epilogue.finish(row.in_message(), !source.has_expired());
 
             let next = row.next(chunks);
-            if next.is_past_end(chunks) {
+            if ONE_ROW || next.is_past_end(chunks) {
                 return source.has_expired();
             }
-            input = Input::new(at, next, S::READS_INPUT);
-            epilogue.begin(next.in_message());
+            input = Input::new(at, next, S::READS_INPUT, origin);
+            epilogue.fetch_residual(next.in_message());
             if next.starts_chunk(row) {
                 source.next_round();
             }

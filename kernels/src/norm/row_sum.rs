@@ -18,13 +18,13 @@
 //! by then, and we rely on that.
 
 use crate::arch::mbarrier::Mbarrier;
+use crate::protocol::channel;
 use crate::protocol::lamport::SLOT_STRIDE;
-use crate::protocol::phase;
 use crate::unroll::unroll;
 use crate::{Pack, Shared, Thread, warp};
 
 const GROUP_PACKS: u32 = SLOT_STRIDE;
-const MBARRIERS: Shared<Mbarrier> = Shared::new(phase::SHARED_BYTES);
+const MBARRIERS: Shared<Mbarrier> = Shared::new(channel::SHARED_BYTES);
 const TABLES: Shared<f32> = Shared::new(MBARRIERS.at(2).offset_bytes());
 
 /// Opens the mbarriers, and makes sure that the cluster's other blocks have, before anything is
@@ -41,7 +41,7 @@ pub(super) unsafe fn init_mbarriers(t: Thread<'_>) {
                 t.mbarrier_init(MBARRIERS.at(0));
                 t.mbarrier_init(MBARRIERS.at(1));
             }
-            t.cluster_barrier();
+            t.publish_mbarriers();
         }
     }
 }

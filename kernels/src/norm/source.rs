@@ -5,8 +5,9 @@
 
 use super::place::Place;
 use crate::Pack;
+use crate::arch::target::opaque;
 use crate::protocol::chunks::Cursor;
-use crate::protocol::lamport::{Lamport, NOBODY, Payload, SLOT_STRIDE};
+use crate::protocol::lamport::{Lamport, Payload, SLOT_STRIDE};
 use crate::protocol::two_shot::load_batch;
 use crate::reduce_op::ReduceOp;
 
@@ -17,6 +18,8 @@ pub(super) struct Input<'a, const N: usize, const FAST: bool> {
     /// Where the row starts in a Lamport buffer.
     first_column: u32,
     is_last_row: bool,
+    /// The pack of a column that a batch of loads counts from.
+    origin: u32,
     /// With `FAST`, the first load, which is under way from the moment that this is made.
     ahead: [Pack; N],
 }
@@ -50,16 +53,24 @@ impl<'a, const N: usize, const FAST: bool> Input<'a, N, FAST> {
     /// # Safety
     /// As for [`Source`].
     #[inline(always)]
-    pub unsafe fn new(at: Place<'a, N, FAST>, cursor: Cursor, is_read: bool) -> Self {
+    pub unsafe fn new(
+        at: Place<'a, N, FAST>,
+        cursor: Cursor,
+        is_read: bool,
+        origin: Option<u32>,
+    ) -> Self {
         let (row, chunks) = (cursor.in_message(), at.rows.chunks);
+        // Hoisted out of the rows, each pack's offset would take a register.
+        let origin = origin.map_or(0, opaque);
         let mut ahead = [Pack::ZERO; N];
         if FAST && is_read {
             let column = at.window(at.rows.input, row, 0);
             // SAFETY: the launch's conditions cover the input.
-            ahead = unsafe { load_batch::<N, FAST>(at.t, column, 0, at.width) };
+            ahead = unsafe { load_batch::<N, FAST>(at.t, column, (origin, 0), at.width) };
         }
         let first_column = cursor.in_chunk().wrapping_mul(at.rows.columns);
-        Self { at, row, first_column, is_last_row: cursor.next(chunks).is_past_end(chunks), ahead }
+        let is_last_row = cursor.next(chunks).is_past_end(chunks);
+        Self { at, row, first_column, is_last_row, origin, ahead }
     }
 
     #[inline(always)]
@@ -70,7 +81,12 @@ impl<'a, const N: usize, const FAST: bool> Input<'a, N, FAST> {
         }
         // SAFETY: the launch's conditions cover the input.
         unsafe {
-            load_batch::<N, FAST>(at.t, at.window(at.rows.input, self.row, load), first, at.width)
+            load_batch::<N, FAST>(
+                at.t,
+                at.window(at.rows.input, self.row, load),
+                (self.origin, first),
+                at.width,
+            )
         }
     }
 
@@ -114,13 +130,7 @@ impl<const N: usize, const EXACT: bool> Source<1, EXACT> for OneShot<'_, N, EXAC
             let column = input.attend(lamport, load);
             let slot = lamport.slot(column, lamport.ranks.0.rank);
             // SAFETY: the launch's conditions cover the input and the slot.
-            unsafe {
-                lamport.broadcast(
-                    slot,
-                    Payload::new(input.batch(load, 0)[0]),
-                    lamport.skipped_rank(),
-                )
-            };
+            unsafe { lamport.broadcast(slot, Payload::new(input.batch(load, 0)[0]), false) };
         }
     }
 
@@ -133,7 +143,7 @@ impl<const N: usize, const EXACT: bool> Source<1, EXACT> for OneShot<'_, N, EXAC
             let sum = self.0.take_and_fold(
                 column,
                 own,
-                self.0.skipped_rank(),
+                self.0.skipped_rank(false),
                 input.at.rows.dtype,
                 ReduceOp::Sum,
             );
@@ -165,8 +175,8 @@ impl<'a, const N: usize, const EXACT: bool, const SENDS: bool> TwoShot<'a, N, EX
     /// A rank's own result comes through its Lamport buffers like the others', unless it can be
     /// kept.
     #[inline(always)]
-    fn skipped_rank(&self, input: &Input<'_, N, EXACT>) -> u32 {
-        if SENDS && input.at.is_single() { self.lamport.skipped_rank() } else { NOBODY }
+    fn sends_to_self(input: &Input<'_, N, EXACT>) -> bool {
+        !(SENDS && input.at.is_single())
     }
 }
 
@@ -198,7 +208,7 @@ impl<const N: usize, const EXACT: bool, const SENDS: bool> Source<N, EXACT>
                 self.sum = self.lamport.reduce(
                     column,
                     own,
-                    self.skipped_rank(input),
+                    Self::sends_to_self(input),
                     at.rows.dtype,
                     ReduceOp::Sum,
                 );
@@ -213,7 +223,14 @@ impl<const N: usize, const EXACT: bool, const SENDS: bool> Source<N, EXACT>
     unsafe fn take(&mut self, input: &Input<'_, N, EXACT>, load: u32, first: u32) -> [Pack; N] {
         let column = input.attend(&mut self.lamport, load);
         // SAFETY: the launch's conditions cover the slots.
-        unsafe { self.lamport.gather(column, first, self.sum, self.skipped_rank(input)) }
+        unsafe {
+            self.lamport.gather(
+                column,
+                first,
+                self.sum,
+                self.lamport.skipped_rank(Self::sends_to_self(input)),
+            )
+        }
     }
 
     #[inline(always)]

@@ -40,7 +40,25 @@ macro_rules! with_dtype {
     };
 }
 
-pub(crate) use with_dtype;
+/// [`with_dtype`] for a type that is known only at run time. It tests bits, because `ptxas` would
+/// turn the comparisons into a jump table, which each launch must fetch from memory.
+macro_rules! branch_on_dtype {
+    ($dtype:expr, |$known:ident| $body:expr) => {{
+        let bits = $crate::arch::target::opaque($dtype as u32);
+        if bits & $crate::float::FloatType::Bf16 as u32 != 0 {
+            let $known = $crate::float::FloatType::Bf16;
+            $body
+        } else if bits & $crate::float::FloatType::F16 as u32 != 0 {
+            let $known = $crate::float::FloatType::F16;
+            $body
+        } else {
+            let $known = $crate::float::FloatType::F32;
+            $body
+        }
+    }};
+}
+
+pub(crate) use {branch_on_dtype, with_dtype};
 
 // The vec8 accesses, the training kernels' fragments and the codecs take any type but `f32` for one
 // of 16 bits. This match stops compiling when a type is added, so that they are not forgotten.

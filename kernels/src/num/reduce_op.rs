@@ -58,6 +58,14 @@ impl ReduceOp {
         }
     }
 
+    /// The rounded result for the packs of all ranks.
+    #[inline(always)]
+    pub fn fold<const N: usize>(self, dtype: FloatType, packs: [Pack; N]) -> Pack {
+        let mut folded = self.start();
+        self.take(&mut folded, dtype, packs, N as u32);
+        dtype.narrow(self.finish(folded, dtype, N as u32))
+    }
+
     /// [`take`](Self::take) for one pack, which in an average counts `weight` times.
     #[inline(always)]
     pub fn take_weighted(self, folded: &mut Values, dtype: FloatType, pack: Pack, weight: f32) {
@@ -79,14 +87,20 @@ impl ReduceOp {
     pub fn finish(self, mut folded: Values, dtype: FloatType, count: u32) -> Values {
         if self == Self::Average {
             let is_f32 = dtype == FloatType::F32;
+            // A power of two has an exact reciprocal, which gives a division's bits much sooner.
+            let divide = |sum: f32, scale: f32, inverse: f32| match count.is_power_of_two() {
+                true => sum * (f32::from_bits((127 - count.trailing_zeros()) << 23) * inverse),
+                false => sum / (count as f32 * scale),
+            };
+            let (half, spare) = ((HALF_SCALE, 1.0 / HALF_SCALE), (SPARE_SCALE, 1.0 / SPARE_SCALE));
             unroll!(j < 4 => {
                 let overflowed = is_f32 & !folded[j].is_finite();
                 let sum = if overflowed { folded[j + 4] } else { folded[j] };
-                let scale = if overflowed { SPARE_SCALE } else if is_f32 { 1.0 } else { HALF_SCALE };
-                let mean = sum / (count as f32 * scale);
+                let (scale, inverse) = if overflowed { spare } else if is_f32 { (1.0, 1.0) } else { half };
+                let mean = divide(sum, scale, inverse);
                 // The sum's roundings could carry a mean of the largest values past them.
                 folded[j] = if sum.is_finite() { mean.clamp(f32::MIN, f32::MAX) } else { mean };
-                folded[j + 4] /= count as f32 * HALF_SCALE;
+                folded[j + 4] = divide(folded[j + 4], half.0, half.1);
             });
         }
         folded

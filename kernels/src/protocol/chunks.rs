@@ -14,8 +14,6 @@ pub struct Chunks {
     pub total: u64,
     /// The units of one chunk.
     pub each: u32,
-    /// The number of chunks, modulo 2.
-    pub parity: u32,
 }
 
 impl Chunks {
@@ -25,7 +23,12 @@ impl Chunks {
         let count = units.div_ceil(limit.into());
         let each =
             if count == 1 { units } else { units.div_ceil(count).next_multiple_of(granule.into()) };
-        Self { total: count * each, each: each as u32, parity: (count % 2) as u32 }
+        Self { total: count * each, each: each as u32 }
+    }
+
+    /// The number of chunks.
+    pub fn count(self) -> u64 {
+        self.total / u64::from(self.each)
     }
 }
 

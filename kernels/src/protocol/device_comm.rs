@@ -23,7 +23,7 @@ pub const STATE_STRIDE_BYTES: u32 = 256;
 pub struct DeviceComm {
     /// It comes first, which keeps what the data blocks read together in the constant cache.
     pub call: CallInfo,
-    /// The first entries of `workspaces`, which a kernel for an exact world reads without a load.
+    /// The workspaces of this rank and of those [after](Ranks::after) it, which take no load.
     pub near: [Global<Pack>; NEAR],
     /// Every rank's workspace, in rank order: its two Lamport buffers, its
     /// [channels](super::channel), and the slots for [signatures](super::signature).
@@ -52,6 +52,8 @@ pub struct DeviceComm {
     /// the grid would take a register.
     pub data_blocks: u32,
     pub data_clusters: u32,
+    /// 1 if this launch flips the [phase](super::phase), and otherwise 0.
+    pub flips_phase: u32,
 }
 
 /// What a launch knows of the call that it belongs to.
@@ -136,17 +138,31 @@ impl<const N: usize, const EXACT: bool> Ranks<'_, N, EXACT> {
         (rank < self.world()) & (rank != except)
     }
 
-    /// The workspace of `rank`, which must be a constant if `EXACT`.
+    /// `number`, which is below twice the world size, modulo that.
+    #[inline(always)]
+    pub fn wrap(self, number: u32) -> u32 {
+        if EXACT { number % N as u32 } else { number.min(number.wrapping_sub(self.0.world)) }
+    }
+
+    /// The rank that many places after this one. Sends go in this order, so that no rank gets those
+    /// of all its peers at once.
+    #[inline(always)]
+    pub fn after(self, distance: u32) -> u32 {
+        self.wrap(self.0.rank + distance)
+    }
+
+    /// The workspace of the rank `first + k` places after this one. `k` is a constant.
     ///
     /// # Safety
-    /// `rank` is below the world size, and the communicator describes a live communicator.
+    /// That is below the world size, and the communicator is live.
     #[inline(always)]
-    pub unsafe fn workspace(self, t: Thread<'_>, rank: u32) -> Global<Pack> {
-        if EXACT {
-            self.0.near[rank as usize % NEAR]
+    pub unsafe fn workspace(self, t: Thread<'_>, first: u32, k: usize) -> Global<Pack> {
+        if EXACT || first == 0 {
+            self.0.near[k % NEAR]
         } else {
+            let entry = self.0.workspaces.at(self.after(first + k as u32).into());
             // SAFETY: the table has an entry for every rank.
-            Global::new(unsafe { t.load(self.0.workspaces.at(rank.into())) })
+            Global::new(unsafe { t.load(entry) })
         }
     }
 }

@@ -13,7 +13,7 @@
 //!
 //! - If `n` ends a launch, all of B's clears are done before B's next launch sends anything,
 //!   because a kernel waits for the previous launch before it touches a buffer. Hearing from B in
-//!   any column will do. PTX orders the end of a launch only before its own queue's next one, so
+//!   any column will do, and so will its signature. PTX orders the end of a launch only before its own queue's next one, so
 //!   this rests on the hardware: a clear is local, and by then has reached the cache that peers
 //!   store through. Host memory has no such cache, and gets a fence in [`Lamport::open`].
 //! - If `n` and `n + 1` are chunks of one launch, B's thread for a column clears, passes B's fence
@@ -38,9 +38,9 @@
 //! a running cluster on every rank.
 
 use super::device_comm::{DeviceComm, Ranks};
-use super::phase::PhaseRead;
-use super::wait::Deadline;
-use crate::float::FloatType;
+use super::phase::Phase;
+use super::wait;
+use crate::float::{FloatType, branch_on_dtype};
 use crate::reduce_op::ReduceOp;
 use crate::unroll::unroll;
 use crate::{Global, Pack, Thread};
@@ -48,6 +48,9 @@ use crate::{Global, Pack, Thread};
 /// An unwritten word. It is NaN in every element type, so replacing it with another NaN loses
 /// nothing, where the usual -0 would lose the sign of zero.
 pub const SENTINEL: u32 = u32::MAX;
+
+/// What is sent in its place: another NaN.
+pub const ESCAPE: u32 = SENTINEL - 1;
 
 const EMPTY: Pack = Pack([SENTINEL; 4]);
 
@@ -75,20 +78,17 @@ impl Payload {
 
     #[inline(always)]
     pub fn new(Pack(mut words): Pack) -> Self {
-        unroll!(i < 4 => {
-            if words[i] == SENTINEL {
-                words[i] = SENTINEL >> 1;
-            }
-        });
+        unroll!(i < 4 => { words[i] = words[i].min(ESCAPE) });
         Self(Pack(words))
     }
 }
 
 /// One thread's access to the current round. Slots are counted in packs from the buffer's start.
 pub struct Lamport<'a, const N: usize, const EXACT: bool> {
-    t: Thread<'a>,
+    pub(super) t: Thread<'a>,
     pub ranks: Ranks<'a, N, EXACT>,
     buffer: u32,
+    multicast: Global<Pack>,
     expired: bool,
     /// Whether the thread has a column at this step. One that has none makes the same calls as the
     /// rest of its warp, and they do nothing.
@@ -99,17 +99,37 @@ impl<'a, const N: usize, const EXACT: bool> Lamport<'a, N, EXACT> {
     /// Opens the launch's first round.
     ///
     /// # Safety
-    /// As for [`PhaseRead::finish`], and the world is `N` if `EXACT`.
+    /// Every thread of the grid makes this call, with what it has read. `comm` describes a live
+    /// communicator, whose world is `N` if `EXACT`.
     #[inline(always)]
-    pub unsafe fn open(t: Thread<'a>, comm: &'a DeviceComm, phase: PhaseRead) -> Self {
-        if !EXACT && comm.over_host != 0 && t.index() == 0 {
-            // Orders the clears of earlier launches before what follows the phase's barrier.
-            t.fence();
+    pub unsafe fn open(t: Thread<'a>, comm: &'a DeviceComm, phase: Phase) -> Self {
+        if !EXACT && comm.over_host != 0 {
+            if t.index() == 0 {
+                // Orders the clears of earlier launches before what follows the barrier.
+                t.fence();
+            }
+            // SAFETY: the caller brings the whole block.
+            unsafe { t.barrier() };
         }
-        // SAFETY: the caller has the same duties.
-        let round = unsafe { phase.finish(t, comm) };
-        let buffer = if round.second_buffer { comm.buffer_packs } else { 0 };
-        Self { t, ranks: Ranks(comm), buffer, expired: round.failed, has_column: true }
+        // Coming after the wait, this keeps a queue to two resident launches.
+        if comm.admit_early != 0 {
+            t.admit_next_launch();
+        }
+        Self {
+            t,
+            ranks: Ranks(comm),
+            buffer: if phase.is_second() { comm.buffer_packs } else { 0 },
+            multicast: comm.multicast,
+            expired: phase.has_failed(),
+            has_column: true,
+        }
+    }
+
+    /// Drops the code for multicast, in a kernel that is never launched with it.
+    #[inline(always)]
+    #[must_use]
+    pub fn without_multicast(self) -> Self {
+        Self { multicast: Global::new(0), ..self }
     }
 
     /// Whether the rank has given up. From then on this thread sends nothing and waits for nothing,
@@ -142,7 +162,7 @@ impl<'a, const N: usize, const EXACT: bool> Lamport<'a, N, EXACT> {
             if self.t.index() == 0 {
                 // Pairs with the same fence on each peer: see the module's argument.
                 self.t.fence();
-                if self.ranks.0.multicast.address() != 0 {
+                if !self.multicast.is_null() {
                     self.t.fence_aliases();
                 }
             }
@@ -157,50 +177,76 @@ impl<'a, const N: usize, const EXACT: bool> Lamport<'a, N, EXACT> {
         first_slot(column.into(), self.ranks.world()) as u32 + rank * SLOT_STRIDE
     }
 
-    /// Stores into a slot of `peer`, which must be a constant if `EXACT`.
+    /// Where the second half of the buffer starts.
+    #[inline(always)]
+    pub fn second_half(&self) -> u32 {
+        self.ranks.0.buffer_packs / 2
+    }
+
+    /// Stores into a slot of the rank `first + k` places after this one. `k` is a constant.
     ///
     /// # Safety
-    /// `peer` is a rank, `slot` lies in the buffer, and the peer takes it in this round.
+    /// That is below the world size, `slot` lies in the buffer, and the rank takes it in this round.
     #[inline(always)]
-    pub unsafe fn send(&self, peer: u32, slot: u32, payload: Payload) {
+    pub unsafe fn send(&self, (first, k): (u32, usize), slot: u32, payload: Payload) {
         // SAFETY: every rank has two buffers of the same size.
         unsafe {
-            let workspace = self.ranks.workspace(self.t, peer);
+            let workspace = self.ranks.workspace(self.t, first, k);
             if self.takes_part() {
                 self.t.store_relaxed(workspace.at((self.buffer + slot).into()), payload.0);
             }
         }
     }
 
-    /// The rank that a broadcast to the peers leaves out: this one, unless it goes by multicast,
-    /// which reaches every rank.
+    /// The rank that such a [`broadcast`](Self::broadcast) leaves out: this one, or [`NOBODY`].
+    /// Multicast reaches every rank.
     #[inline(always)]
-    pub fn skipped_rank(&self) -> u32 {
-        if self.ranks.0.multicast.address() == 0 { self.ranks.0.rank } else { NOBODY }
+    pub fn skipped_rank(&self, to_self: bool) -> u32 {
+        if to_self | !self.multicast.is_null() { NOBODY } else { self.ranks.0.rank }
     }
 
-    /// Stores into the same slot of every rank but `except`, which is
-    /// [`skipped_rank`](Self::skipped_rank) or [`NOBODY`].
+    /// Stores into the same slot of every peer, and perhaps of this rank.
     ///
     /// # Safety
-    /// `slot` lies in the buffer, and each of those ranks takes it in this round.
+    /// `slot` lies in the buffer, and all but the [skipped rank](Self::skipped_rank) take it in this
+    /// round.
     #[inline(always)]
-    pub unsafe fn broadcast(&self, slot: u32, payload: Payload, except: u32) {
-        let multicast = self.ranks.0.multicast;
+    pub unsafe fn broadcast(&self, slot: u32, payload: Payload, to_self: bool) {
         // SAFETY: the ranks exist, and the caller vouches for the slot.
         unsafe {
-            if multicast.address() == 0 {
+            if self.multicast.is_null() {
                 for first in self.ranks.batches() {
                     unroll!(k < N => {
-                        if self.ranks.includes(first + k as u32, except) {
-                            self.send(first + k as u32, slot, payload);
+                        if self.ranks.includes(first + k as u32, if to_self { NOBODY } else { 0 }) {
+                            self.send((first, k), slot, payload);
                         }
                     });
                 }
             } else if self.takes_part() {
-                self.t.store_multicast(multicast.at((self.buffer + slot).into()), payload.0);
+                self.t.store_multicast(self.multicast.at((self.buffer + slot).into()), payload.0);
             }
         }
+    }
+
+    /// Takes one slot, which `sender` stores to.
+    ///
+    /// # Safety
+    /// The slot lies in the buffer, and no other thread takes it in this round.
+    #[inline(always)]
+    pub unsafe fn take_one(&mut self, slot: u32, sender: u32) -> Pack {
+        let (t, comm, mut pack) = (self.t, self.ranks.0, Pack::ZERO);
+        let place = comm.own.at((self.buffer + slot).into());
+        if self.takes_part() {
+            // SAFETY: the caller vouches for the slot.
+            unsafe {
+                self.expired = !wait::until(t, comm, || {
+                    pack = t.load_relaxed(place);
+                    (!has_arrived(pack)).then_some(sender)
+                });
+                t.store_relaxed(place, EMPTY);
+            }
+        }
+        pack
     }
 
     /// Takes the slots of ranks `first..first + N` in a column whose rank 0 has `first_slot`. The
@@ -223,29 +269,27 @@ impl<'a, const N: usize, const EXACT: bool> Lamport<'a, N, EXACT> {
         let mut packs = [own.0; N];
         let mut missing = [false; N];
         unroll!(k < N => { missing[k] = self.ranks.includes(first + k as u32, except) & self.takes_part() });
-        let mut deadline = Deadline::default();
         // SAFETY: only the slots of ranks are touched, and the caller vouches for those.
         unsafe {
-            loop {
-                // All loads go out before the first is looked at.
-                unroll!(k < N => {
-                    if missing[k] {
-                        packs[k] = t.load_relaxed(place(k));
-                    }
-                });
-                let mut any_missing = false;
-                unroll!(k < N => {
-                    missing[k] = !has_arrived(packs[k]);
-                    any_missing |= missing[k];
-                });
-                if !any_missing {
-                    break;
-                }
-                if deadline.has_expired(t, self.ranks.0, || first + lowest(missing)) {
-                    self.expired = true;
-                    break;
-                }
-            }
+            self.expired |= !wait::until(
+                t,
+                self.ranks.0,
+                #[inline(always)]
+                || {
+                    // All loads go out before the first is looked at.
+                    unroll!(k < N => {
+                        if missing[k] {
+                            packs[k] = t.load_relaxed(place(k));
+                        }
+                    });
+                    let mut any_missing = false;
+                    unroll!(k < N => {
+                        missing[k] = !has_arrived(packs[k]);
+                        any_missing |= missing[k];
+                    });
+                    any_missing.then(|| first + lowest(missing))
+                },
+            );
             // Lanes leave the loop one by one, and would run all that follows one by one. Each has
             // sent all that the others' data can depend on.
             t.warp_barrier();
@@ -272,6 +316,11 @@ impl<'a, const N: usize, const EXACT: bool> Lamport<'a, N, EXACT> {
         dtype: FloatType,
         op: ReduceOp,
     ) -> Pack {
+        if EXACT {
+            // SAFETY: the caller vouches for the column.
+            let packs = unsafe { self.take_batch(self.slot(column, 0), 0, own, except) };
+            return branch_on_dtype!(dtype, |dtype| op.fold(dtype, packs));
+        }
         let mut folded = op.start();
         for first in self.ranks.batches() {
             // SAFETY: the caller vouches for the column.

@@ -8,8 +8,8 @@
 //! # Why the poison is the last word
 //!
 //! Some warps may have written their part of the outputs, rightly or not, when another gives up.
-//! So each data warp adds 1 to an exit count after its last store, and the signature warp subtracts
-//! their number. The count is spread over several words, and between launches it sums to 0.
+//! So each data warp adds a share to an exit count after its last store, and the signature warp
+//! subtracts them all. The count is spread over several words, and between launches it sums to 0.
 //!
 //! The first warp that ends in failure waits for that sum. Its own share is in, so it sees 0 only
 //! once every share is. That wait ends, because all other waits do once the rank has failed. A
@@ -17,6 +17,7 @@
 //! more, and we rely on a store that has been issued having landed by then.
 
 use super::device_comm::{DeviceComm, STATE_WORDS};
+use super::phase::{self, SHARE};
 use super::signature;
 use super::wait::rolled;
 use crate::arch::target::no_unroll;
@@ -59,21 +60,50 @@ pub unsafe fn run<const EXACT: bool>(
                     false => signature::exchange::<2>(t, comm, None),
                 };
                 let data_warps = comm.data_blocks * (t.block_size() / warp::SIZE);
-                exit(t, comm, has_failed, data_warps.wrapping_neg());
+                phase::complete_shares(t, comm);
+                exit(t, comm, has_failed, (SHARE * data_warps).wrapping_neg(), 0);
             }
             return;
         }
         let has_failed = data(t.within(comm.data_blocks, comm.data_clusters));
-        exit(t, comm, has_failed, 1);
+        exit(t, comm, has_failed, SHARE, comm.flips_phase);
     }
 }
 
-/// Ends a warp. If any lane `has_failed`, the launch poisons the outputs.
+/// A collective's [`Kernel::run`](crate::Kernel::run), which is [`run`] with the arguments' `comm`.
+/// `$data` may rest on the conditions of the kernel's launch.
+macro_rules! run_fn {
+    ($exact:tt, |$t:ident, $args:ident| $data:expr) => {
+        #[inline(always)]
+        unsafe fn run($t: $crate::Thread<'_>, $args: &Self::Args) {
+            // SAFETY: the launch meets the conditions of the arguments.
+            unsafe {
+                $crate::protocol::launch::run::<$exact>(
+                    $t,
+                    &$args.comm,
+                    #[inline(always)]
+                    |$t| $data,
+                )
+            }
+        }
+    };
+}
+
+pub(crate) use run_fn;
+
+/// Ends a warp. If any lane `has_failed`, the launch poisons the outputs. The share goes to the exit
+/// count and, if `flips_phase` is 1, to the [phase] too.
 ///
 /// # Safety
 /// As for [`run`], and the whole warp makes this call. The launch's shares sum to 0.
 #[inline(always)]
-pub unsafe fn exit(t: Thread<'_>, comm: &DeviceComm, has_failed: bool, share: u32) {
+pub unsafe fn exit(
+    t: Thread<'_>,
+    comm: &DeviceComm,
+    has_failed: bool,
+    share: u32,
+    flips_phase: u32,
+) {
     // SAFETY: the caller brings the warp, and vouches for the memory.
     unsafe {
         let mut is_first = false;
@@ -81,8 +111,9 @@ pub unsafe fn exit(t: Thread<'_>, comm: &DeviceComm, has_failed: bool, share: u3
             core::hint::cold_path();
             is_first = t.any(t.lane() == 0 && t.fetch_or(comm.election_word(), 1) == 0);
         }
-        if t.lane() == 0 {
-            t.add(comm.exit_word(t.block() % STATE_WORDS), share);
+        if t.lane() <= flips_phase {
+            let word = t.block() % STATE_WORDS;
+            t.add(if t.lane() == 0 { comm.exit_word(word) } else { comm.state_word(word) }, share);
         }
         if is_first {
             core::hint::cold_path();

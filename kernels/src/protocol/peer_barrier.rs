@@ -1,33 +1,25 @@
 //! Peer barriers: ranks tell each other where their buffers are, and later that they are done with
 //! them.
 //!
-//! Each [channel's](super::channel) area has a *header* from every rank: eight 64-bit words, each
-//! half data and half the barrier's number. So a word is its own flag, and the header needs no
-//! fence. The last word is the *done flag*. Barriers are counted apart from the channel's steps,
+//! Each [channel](super::channel) has a *header* from every rank: eight 64-bit words, each
+//! half data and half the barrier's number. So a word is its own flag.
+//! The last word is the *done flag*. Barriers are counted apart from the channel's steps,
 //! and every one writes every word, so an old word always has the number before.
 //!
 //! # Why the buffers are safe to use in between
 //!
-//! A rank sends its header after its previous launch has ended, so its input is complete and its
-//! output is idle. Its launch ends only once every peer has set its done flag on every channel. A
-//! block that has stored to its peers sets it after a releasing fence. One that has only loaded
-//! sets it after a block barrier that follows the use of all it loaded.
-//!
-//! The PTX memory model asks for a release on the header, and on that second kind of flag. Each
-//! would cost every block a system fence. In their place we rely on two properties of the hardware:
-//!
-//! - The stores of a launch that has ended are in their GPU's L2 cache, which peers read through.
-//!   The acquiring load of the header drops any older copy in the reader's L1.
-//! - A load whose value has been used is complete, and cannot see a later store.
+//! A rank sends its header after its previous launch has ended and a releasing fence, so its input
+//! is complete and its output is idle. Its launch ends only once every peer has set its done flag on
+//! every channel, which follows a block barrier and another such fence. The peers acquire both.
 //!
 //! A peer's next header cannot overwrite this one early: it comes after this rank's done flag.
 //!
 //! # Why a rank that gives up misleads nobody
 //!
 //! Its launch ends early, and its next one may change an input that a stalled peer has yet to read.
-//! So it first *revokes* its done flag, and fences. The peer looks at that word after its own
-//! loads, and gives up too. If it has stored to other ranks, it looks before it sets any flag. No
-//! fence lies between those loads and the look, so this too rests on the second property. A rank
+//! So it first *revokes* its done flag, and fences. The peer looks at that word after its own loads
+//! and that second fence, and gives up too. If it has stored to other ranks, it looks before it sets
+//! any flag. A rank
 //! that gives up before it has set its flag revokes it too, so that a peer which comes later takes
 //! the header for absent, and leaves the buffers alone.
 //!
@@ -46,7 +38,7 @@
 
 use super::channel::{FLAG_PACKS, Schedule};
 use super::device_comm::{DeviceComm, MAX_WORLD, STATE_WORDS};
-use super::wait::{self, Deadline, FAILED};
+use super::wait::{self, FAILED};
 use crate::unroll::strided;
 use crate::{Global, Pack, Shared, Thread};
 
@@ -120,7 +112,7 @@ impl<'a> PeerBarrier<'a> {
             if word == DIGEST { digest } else { half }
         };
         let (count, is_first) = (schedule.counts.at(channel.into()), channel == t.block());
-        let headers_packs = schedule.area_packs(channel) + FLAG_PACKS;
+        let headers_packs = schedule.flags_of(channel) + FLAG_PACKS;
         // SAFETY: the caller vouches for the memory, and every area has a header from every rank.
         unsafe {
             let this = Self { t, comm, count, number: t.load(count), headers_packs };
@@ -132,6 +124,9 @@ impl<'a> PeerBarrier<'a> {
                 t.store_shared(EXPIRED.at(t.index()), 0);
             }
             let items = || strided(t.index(), 8 * comm.world, t.block_size());
+            if t.index() < 8 * comm.world {
+                t.fence_release();
+            }
             for (peer, word) in items().map(|item| (item / 8, item % 8)) {
                 let workspace = t.load(comm.workspaces.at(peer.into()));
                 if is_well & (word < DONE_FLAG) & (peer != comm.rank) {
@@ -208,12 +203,13 @@ impl<'a> PeerBarrier<'a> {
         // SAFETY: as in `open`.
         unsafe {
             t.barrier();
+            if t.index() < comm.world {
+                // With the store below, pairs with the peer's acquiring load in `wait_for`.
+                t.fence_release();
+            }
             if has_stored_to_peers {
                 for peer in peers() {
-                    let flag = t.load_relaxed(self.word(comm.own, peer, DONE_FLAG));
-                    // With the store below, pairs with the peer's acquiring load in `wait_for`.
-                    t.fence_release();
-                    if flag == self.stamp(REVOKED) {
+                    if t.load_relaxed(self.word(comm.own, peer, DONE_FLAG)) == self.stamp(REVOKED) {
                         wait::give_up(t, comm, peer);
                         t.store_shared(ABANDONED, 1);
                     }
@@ -286,18 +282,14 @@ impl<'a> PeerBarrier<'a> {
 
     #[inline(always)]
     unsafe fn wait_for(&self, peer: u32, word: u32, accepts: impl Fn(u64) -> bool) -> Option<u64> {
-        let mut deadline = Deadline::default();
-        loop {
-            // SAFETY: the area has a header from every rank, and the communicator is live.
-            unsafe {
-                let stamped = self.t.load_acquire(self.word(self.comm.own, peer, word));
-                if accepts(stamped) {
-                    return Some(stamped);
-                }
-                if deadline.has_expired(self.t, self.comm, || peer) {
-                    return None;
-                }
-            }
-        }
+        let (place, mut stamped) = (self.word(self.comm.own, peer, word), 0);
+        // SAFETY: the channel has a header from every rank, and the communicator is live.
+        let has_arrived = unsafe {
+            wait::until(self.t, self.comm, || {
+                stamped = self.t.load_acquire(place);
+                (!accepts(stamped)).then_some(peer)
+            })
+        };
+        has_arrived.then_some(stamped)
     }
 }

@@ -15,7 +15,7 @@
 //! kernel or grid to find the slots. Unless all signatures are equal, each differs from some other.
 
 use super::device_comm::DeviceComm;
-use super::wait::{Deadline, FAILED, MISMATCH, MISMATCH_ELSEWHERE, give_up};
+use super::wait::{self, FAILED, MISMATCH, MISMATCH_ELSEWHERE, give_up};
 use crate::arch::target::opaque;
 use crate::unroll::{strided, unroll};
 use crate::{Global, Pack, Thread, warp};
@@ -63,7 +63,7 @@ fields! {
     OFFSET_SIGN: word 3, from 30, 1 bits, "the norm's weight offset";
     OFFSET: word 4, from 0, 31 bits, "the norm's weight offset";
     EPSILON: word 5, from 0, 31 bits, "the norm's epsilon";
-    CONTEXT: word 6, from 0, 31 bits, "the gradients' lengths, order, buckets or compression";
+    CONTEXT: word 6, from 0, 31 bits, "the gradients' lengths, order, buckets, compression or blocks";
     ALGORITHM: word 7, from 0, 14 bits, "the algorithm, or which buffers are registered";
     ALIGNMENT: word 7, from 14, 1 bits, "whether registered views start and end on 16 bytes";
     REMOTE: word 7, from 15, 16 bits, "what another machine called";
@@ -141,6 +141,10 @@ pub unsafe fn exchange<const PEERS: usize>(
         if comm.admit_early != 0 {
             t.admit_next_launch();
         }
+        if PEERS > 1 && comm.over_host != 0 {
+            // A broadcast's round hears from this rank by its signature alone.
+            t.fence();
+        }
         let remote_rank = remote.map_or(0, |word| t.load(word));
         let (mut own, slot) =
             (comm.call.signature.with(Field::REMOTE, remote_rank), 2 * (number % 2));
@@ -181,36 +185,36 @@ unsafe fn matches(
     peer: u32,
     is_across_machines: bool,
 ) -> bool {
-    let mut deadline = Deadline::default();
-    loop {
-        // SAFETY: the caller vouches for the slot and the communicator.
-        unsafe {
-            let (Pack([a, b, c, d]), Pack([e, f, g, h])) =
-                (t.load_relaxed(slot), t.load_relaxed(slot.at(1)));
-            let (mut theirs, mut differences) = (Signature([a, b, c, d, e, f, g, h]), 0);
-            unroll!(i < 8 => { differences |= theirs.0[i] ^ own.0[i] });
-            if differences == 0 {
-                return true;
-            }
-            // Until every word has the tag, the slot holds some of an earlier signature.
-            if differences & TAG == 0 {
-                core::hint::cold_path();
-                unroll!(i < 8 => { theirs.0[i] = opaque(theirs.0[i]) });
-                let position = own.difference(theirs).unwrap_or(0);
-                // A peer that differs in nothing else names a rank that differs from both.
-                let cause = if is_across_machines & (position >= Field::REMOTE.position) {
-                    MISMATCH_ELSEWHERE + ((theirs.0[7] & !TAG) >> (Field::REMOTE.position % 32)) - 1
-                } else {
-                    MISMATCH + (position << 8) + peer
-                };
-                give_up(t, comm, cause);
-                return false;
-            }
-            if deadline.has_expired(t, comm, || peer) {
-                return false;
-            }
+    let (mut theirs, mut differences) = (own, 0);
+    // SAFETY: the caller vouches for the slot and the communicator.
+    unsafe {
+        let has_arrived = wait::until(
+            t,
+            comm,
+            #[inline(always)]
+            || {
+                let (Pack([a, b, c, d]), Pack([e, f, g, h])) =
+                    (t.load_relaxed(slot), t.load_relaxed(slot.at(1)));
+                (theirs, differences) = (Signature([a, b, c, d, e, f, g, h]), 0);
+                unroll!(i < 8 => { differences |= theirs.0[i] ^ own.0[i] });
+                // Until every word has the tag, the slot holds some of an earlier signature.
+                (differences & TAG != 0).then_some(peer)
+            },
+        );
+        if has_arrived & (differences != 0) {
+            core::hint::cold_path();
+            unroll!(i < 8 => { theirs.0[i] = opaque(theirs.0[i]) });
+            let position = own.difference(theirs).unwrap_or(0);
+            // A peer that differs in nothing else names a rank that differs from both.
+            let cause = if is_across_machines & (position >= Field::REMOTE.position) {
+                MISMATCH_ELSEWHERE + ((theirs.0[7] & !TAG) >> (Field::REMOTE.position % 32)) - 1
+            } else {
+                MISMATCH + (position << 8) + peer
+            };
+            give_up(t, comm, cause);
         }
     }
+    differences == 0
 }
 
 #[cfg(test)]

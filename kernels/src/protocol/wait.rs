@@ -6,7 +6,7 @@ use crate::arch::target::{POLLS_PER_CLOCK_READ, no_unroll, opaque};
 
 /// The lowest bit of each of a rank's state words: a wait has expired, and only a reset clears it.
 ///
-/// The other bits count [rounds](super::phase).
+/// The other bits hold the [phase](super::phase).
 pub const FAILED: u32 = 1;
 
 /// A *cause* of giving up is the rank that was waited for, or one of the following. To this one is
@@ -34,35 +34,45 @@ pub const LOST_WORD: usize = 1;
 const LOST_GRACE_NS: u64 = 1_000_000_000;
 
 /// The deadline of one wait. It is set when the wait turns out to be long, so that a short wait
-/// never reads the clock.
-///
-/// To save a register, its lowest bits count the polls since the last look at the clock.
+/// never reads the clock or the host's memory.
 #[derive(Default)]
-pub struct Deadline(u64);
+struct Deadline(u64);
 
-impl Deadline {
-    /// Whether to give up, after a poll that found data missing. `missing` names a rank that owes
-    /// it. A thread that gives up must send nothing more: what it holds is not data.
-    ///
-    /// # Safety
-    /// `comm` describes a live communicator.
-    #[inline(always)]
-    #[track_caller]
-    pub unsafe fn has_expired(
-        &mut self,
-        t: Thread<'_>,
-        comm: &DeviceComm,
-        missing: impl FnOnce() -> u32,
-    ) -> bool {
-        const POLLS: u64 = POLLS_PER_CLOCK_READ as u64 - 1;
-        #[cfg_attr(
-            not(target_arch = "nvptx64"),
-            expect(clippy::bad_bit_mask, reason = "the emulator reads the clock at every poll")
-        )]
-        if self.0 & POLLS != POLLS {
-            self.0 += 1;
+/// Repeats `poll` until it gives nothing, and returns whether it did. Otherwise it gives a rank that
+/// owes data, and in the end the rank gives up. The thread must then send nothing more: what it
+/// holds is not data.
+///
+/// # Safety
+/// `comm` describes a live communicator.
+#[inline(always)]
+#[track_caller]
+pub unsafe fn until(
+    t: Thread<'_>,
+    comm: &DeviceComm,
+    mut poll: impl FnMut() -> Option<u32>,
+) -> bool {
+    let mut deadline = Deadline::default();
+    loop {
+        let mut polls = POLLS_PER_CLOCK_READ;
+        let missing = loop {
+            no_unroll();
+            let Some(missing) = poll() else { return true };
+            polls -= 1;
+            if polls == 0 {
+                break missing;
+            }
+        };
+        // SAFETY: the caller has the same duty.
+        if unsafe { deadline.has_expired(t, comm, missing) } {
             return false;
         }
+    }
+}
+
+impl Deadline {
+    #[inline(always)]
+    #[track_caller]
+    unsafe fn has_expired(&mut self, t: Thread<'_>, comm: &DeviceComm, missing: u32) -> bool {
         core::hint::cold_path();
         // SAFETY: the state and status words live as long as the communicator.
         unsafe {
@@ -70,8 +80,8 @@ impl Deadline {
             let lost = || t.load_relaxed(comm.status.at(LOST_WORD as u64));
             let patience = if lost() != 0 { LOST_GRACE_NS } else { comm.timeout_ns };
             let now = t.clock_ns();
-            let is_sooner = (self.0 == POLLS) | (now + patience < self.0);
-            self.0 = if is_sooner { now + patience } else { self.0 } & !POLLS;
+            let is_sooner = (self.0 == 0) | (now + patience < self.0);
+            self.0 = if is_sooner { now + patience } else { self.0 };
             // One expiry ends all of the rank's waits, or each would take a timeout of its own.
             if t.load_relaxed(comm.state_word(t.block() % STATE_WORDS)) & FAILED != 0 {
                 return true;
@@ -81,7 +91,7 @@ impl Deadline {
             if (status != 0) | (now >= self.0) {
                 let mut cause = status.wrapping_sub(1);
                 if status == 0 {
-                    cause = lost().checked_sub(1).map_or_else(missing, |peer| LOST + peer);
+                    cause = lost().checked_sub(1).map_or(missing, |peer| LOST + peer);
                 }
                 give_up(t, comm, cause);
                 return true;
@@ -92,9 +102,9 @@ impl Deadline {
     }
 }
 
-/// `start..end`, for a cold loop that neither LLVM nor `ptxas` is to unroll.
+/// `start..end`, for a loop that neither LLVM nor `ptxas` is to unroll.
 #[inline(always)]
-pub(super) fn rolled(mut start: u32, end: u32) -> impl Iterator<Item = u32> {
+pub(crate) fn rolled(mut start: u32, end: u32) -> impl Iterator<Item = u32> {
     core::iter::from_fn(move || {
         no_unroll();
         let current = start;
@@ -113,7 +123,7 @@ pub unsafe fn give_up(t: Thread<'_>, comm: &DeviceComm, cause: u32) {
     unsafe {
         if t.fetch_or(comm.state, FAILED) & FAILED == 0 {
             t.store_relaxed(comm.status, 1 + cause);
-            // This wipes out the round, which no block uses once it has seen the bit.
+            // This wipes out the phase, which no block uses once it has seen the bit.
             for word in rolled(1, STATE_WORDS) {
                 t.store_relaxed(comm.state_word(word), FAILED);
             }

@@ -38,6 +38,26 @@ impl Window {
         }
     }
 
+    /// Loads the first pack of a span that is whole if `WHOLE`, and may otherwise be odd.
+    ///
+    /// # Safety
+    /// The span is live.
+    #[inline(always)]
+    pub unsafe fn load_bits<const WHOLE: bool>(self, t: Thread<'_>) -> Pack {
+        // SAFETY: the caller has the same duty.
+        unsafe { if WHOLE { self.load::<true>(t, 0) } else { self.load_any(t, 0) } }
+    }
+
+    /// The inverse of [`load_bits`](Self::load_bits).
+    ///
+    /// # Safety
+    /// As there.
+    #[inline(always)]
+    pub unsafe fn store_bits<const WHOLE: bool>(self, t: Thread<'_>, pack: Pack) {
+        // SAFETY: the caller has the same duty.
+        unsafe { if WHOLE { self.store::<true>(t, 0, pack) } else { self.store_any(t, 0, pack) } }
+    }
+
     /// Whether the span's part of the pack at `offset` has an even address and size.
     #[inline(always)]
     fn is_even(self, offset: u32) -> bool {

@@ -27,7 +27,7 @@ pub struct Window {
     pub start: Global<Pack>,
     /// From `start` to the span's end, or to far beyond any offset. 0 past the end.
     pub bytes: i32,
-    /// Whether what is loaded stays in the cache like any other data.
+    /// Whether what is loaded or stored stays in the cache like any other data.
     pub is_kept: bool,
 }
 
@@ -47,9 +47,32 @@ impl Span {
 }
 
 impl Window {
+    pub const EMPTY: Self = Self { start: Global::new(0), bytes: 0, is_kept: false };
+
     #[inline(always)]
     pub fn new(start: Global<Pack>, bytes: i32) -> Self {
         Self { start, bytes, is_kept: false }
+    }
+
+    /// The window that starts `packs` further on.
+    #[inline(always)]
+    #[must_use]
+    pub fn skip(self, packs: u32) -> Self {
+        let bytes = (self.bytes - (packs * Pack::BYTES as u32) as i32).max(0);
+        Self { start: self.start.at(packs.into()), bytes, ..self }
+    }
+
+    /// This window, ending after `packs` at most.
+    #[inline(always)]
+    #[must_use]
+    pub fn first(self, packs: u32) -> Self {
+        Self { bytes: self.bytes.min((packs * Pack::BYTES as u32) as i32), ..self }
+    }
+
+    /// Whether it consists of whole, aligned packs.
+    #[inline(always)]
+    pub fn is_whole(self) -> bool {
+        (self.start.address() as u32 | self.bytes as u32).is_multiple_of(Pack::BYTES as u32)
     }
 
     /// Whether the span holds any of the pack at `offset`.
@@ -91,7 +114,7 @@ impl Window {
         // SAFETY: each access ends within the span, and is aligned.
         unsafe {
             if self.is_one_access::<WHOLE>(offset) {
-                t.store_streaming(place, pack);
+                if self.is_kept { t.store(place, pack) } else { t.store_streaming(place, pack) }
             } else if !WHOLE && self.reaches(offset) {
                 unroll!(i < 8 => {
                     if self.reaches_byte(offset, 2 * i) {
@@ -102,7 +125,7 @@ impl Window {
         }
     }
 
-    /// This window, with loads that are not streamed if `is_kept`.
+    /// This window, with accesses that are not streamed if `is_kept`.
     #[inline(always)]
     #[must_use]
     pub fn kept_if(self, is_kept: bool) -> Self {

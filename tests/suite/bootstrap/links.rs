@@ -25,7 +25,7 @@ fn assert_link(ranks: &[Communicator], link: Link) {
 }
 
 /// Every algorithm, codec and form of the norm, on about `len` elements.
-fn every_kind_of_call(len: usize) -> Vec<Step> {
+pub fn every_kind_of_call(len: usize) -> Vec<Step> {
     let mut steps = Method::EXACT.map(|method| Step::new(Type::F32, len, method)).to_vec();
     steps.extend(LOSSY.map(|codec| Step::new(Type::Bf16, len, codec)));
     steps.push(Step::new(Type::F32, len, Method { wire: Some(Wire::F16), ..Op::Average.into() }));
@@ -127,7 +127,32 @@ fn links_have_their_names() {
 #[test]
 fn devices_that_reach_each_other_choose_peer_memory() {
     let emulator = Emulator::builder().gpus(3).build();
-    assert_link(&builder().for_devices(emulator.devices()).unwrap(), Link::Peer);
+    let ranks = builder().for_devices(emulator.devices()).unwrap();
+    assert_link(&ranks, Link::Peer);
+    assert!(ranks.iter().all(|comm| comm.fallback_cause().is_none()));
+}
+
+#[test]
+fn every_kind_of_call_works_over_pcie() {
+    for world in [2, 3, 4, 8] {
+        let machine = Emulator::builder().gpus(world).pcie(true).resident_threads(1024);
+        let emulator = machine.seed(world as u64).build();
+        let settings = builder().workspace_bytes(smallest_workspace(world));
+        let mut ranks = settings.for_devices(emulator.devices()).unwrap();
+        assert_link(&ranks, Link::Peer);
+        script::run(&mut ranks, &every_kind_of_call(60_000 / world), 5);
+    }
+}
+
+#[test]
+fn a_fallback_to_host_memory_keeps_its_cause() {
+    let [no_access, lossy @ ..] = unreachable_peers().map(|machine| {
+        let settings = builder().timeout(Duration::from_secs(1));
+        let ranks = settings.for_devices(machine.build().devices()).unwrap();
+        ranks[2].fallback_cause().cloned()
+    });
+    assert!(matches!(no_access, Some(Error::NoPeerAccess { .. })), "{no_access:?}");
+    assert!(lossy.iter().all(|cause| matches!(cause, Some(Error::BrokenLink { .. }))), "{lossy:?}");
 }
 
 #[test]

@@ -205,10 +205,16 @@ fn all_gather_and_barrier_work_over_multicast() {
         assert_barrier_holds_back(&mut ranks, world - 1);
 
         if (world, way) == (4, "mailbox") {
-            let before = emulator.peer_bytes();
-            script::run(&mut ranks, &[gather(4, 1024)], 1);
-            // Each rank stores its part once, at twice its size.
-            assert_eq!(emulator.peer_bytes() - before, 4 * 2 * 4096 + signature_bytes(4));
+            let zeros = |comm: &Communicator| comm.queue().zeros::<u32>(4 * 1024).unwrap();
+            let (mut parts, before) =
+                (Vec::from_iter(ranks.iter().map(zeros)), emulator.peer_bytes());
+            ranks
+                .iter_mut()
+                .zip(&mut parts)
+                .for_each(|(comm, all)| comm.all_gather_in_place(all).unwrap());
+            ranks.iter().for_each(|comm| comm.queue().synchronize().unwrap());
+            // Each rank stores its part once.
+            assert_eq!(emulator.peer_bytes() - before, 4 * 4096 + signature_bytes(4));
         }
     }
 }

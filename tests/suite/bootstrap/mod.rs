@@ -1,7 +1,8 @@
 //! Setting up a group: links, mappings, processes and machines.
 
-mod links;
+pub(crate) mod links;
 mod mapped;
+mod multicast;
 #[cfg(feature = "cuda")]
 pub(crate) mod nodes;
 pub(crate) mod processes;

@@ -102,7 +102,7 @@ pub fn assert_barrier_holds_back(ranks: &mut [Communicator], late: usize) {
 }
 
 on_both! {
-    fn all_gather_copies_any_element_in_any_world_both_ways(backend) {
+    fn all_gather_copies_any_element_in_any_world_every_way(backend) {
         for (world, way) in worlds_and_ways() {
             let steps = elements_and_lens(world)
                 .map(|(turn, (bytes, len))| gather(bytes, len).varied(turn + turn / 4));
@@ -169,9 +169,17 @@ on_both! {
         for (link, way) in
             [Link::Peer, Link::Host].into_iter().flat_map(|link| GATHER_WAYS.map(|way| (link, way)))
         {
-            let mut ranks = group(backend, 3, link, way);
-            for word in [u32::MAX, u32::MAX >> 1, u32::MAX - 1, 0] {
-                assert_copies(&mut ranks, &vec![word.to_le_bytes().repeat(257); 3], |_| [0, 0]);
+            let words = [u32::MAX, u32::MAX >> 1, u32::MAX - 1, u32::MAX - 2, 0];
+            for (world, len) in [(3, 257), (4, 256)] {
+                let mut ranks = group(backend, world, link, way);
+                for word in words {
+                    assert_copies(&mut ranks, &vec![word.to_le_bytes().repeat(len); world], |_| [0, 0]);
+                }
+                let mut rng = fastrand::Rng::with_seed(9);
+                let mut mixed = |_| (0..len).flat_map(|_| words[rng.usize(..5)].to_le_bytes()).collect();
+                for offset in [0, 3] {
+                    assert_copies(&mut ranks, &Vec::from_iter((0..world).map(&mut mixed)), |_| [0, offset]);
+                }
             }
         }
     }
@@ -182,6 +190,8 @@ on_both! {
             (3, Link::Peer, "channels"),
             (3, Link::Host, "mailbox"),
             (2, Link::Host, "channels"),
+            (4, Link::Peer, "pull"),
+            (3, Link::Host, "pull"),
         ] {
             let len = 70_001 / world;
             let steps =

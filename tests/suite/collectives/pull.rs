@@ -185,14 +185,14 @@ on_both! {
 /// buffers' one-shot, which this table has for ordinary buffers, 12.
 #[test]
 fn without_copies_only_the_data_and_the_headers_cross() {
-    // Even half of it takes every channel of this workspace.
+    // Even half of it takes both blocks.
     const BYTES: usize = 128 << 10;
     for (way, messages) in
         ZERO_COPY_WAYS.into_iter().zip([[12, 12, 6], [12, 6, 6]].into_iter().cycle())
     {
         let emulator = Emulator::builder().gpus(4).resident_threads(512).build();
         let settings = builder().workspace_bytes(256 << 10).tuning(Table::registered(way).tuning());
-        let mut ranks = settings.for_devices(emulator.devices()).unwrap();
+        let mut ranks = settings.max_blocks(2).for_devices(emulator.devices()).unwrap();
         let mut crossed = |step: Step| {
             let before = emulator.peer_bytes();
             script::run(&mut ranks, &[step], 1);

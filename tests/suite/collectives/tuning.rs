@@ -2,8 +2,10 @@
 
 use std::fs;
 
-use rankfold::{Algorithm, Communicator, Emulator, Error, Link, Op, Result, Tuning};
-use rankfold_tests::backend::builder;
+use rankfold::{
+    Algorithm, Communicator, Emulator, EmulatorBuilder, Error, Link, Op, Result, Tuning,
+};
+use rankfold_tests::backend::{builder, signature_bytes};
 use rankfold_tests::data::Type;
 use rankfold_tests::method::{Method, OPS};
 use rankfold_tests::norm_call::{Form, Norm};
@@ -34,7 +36,11 @@ impl Meter {
     }
 
     fn on(gpus: usize, tuning: Tuning) -> Self {
-        let emulator = Emulator::builder().gpus(gpus).resident_threads(1024).build();
+        Self::of(Emulator::builder().gpus(gpus), tuning)
+    }
+
+    fn of(machine: EmulatorBuilder, tuning: Tuning) -> Self {
+        let emulator = machine.resident_threads(1024).build();
         let devices: Vec<_> = emulator.devices().iter().cycle().take(4).cloned().collect();
         let ranks =
             builder().workspace_bytes(1 << 20).tuning(tuning).for_devices(&devices).unwrap();
@@ -51,6 +57,24 @@ impl Meter {
     /// The same in whole messages of `f32`: 12 in one shot, and 6 in two.
     fn messages(&mut self, step: Step) -> usize {
         self.bytes(step) / (4 * step.len)
+    }
+
+    /// Whether an all-gather sends flags beside its data.
+    fn is_over_channels(&mut self, step: Step) -> bool {
+        let zeros = |comm: &Communicator| {
+            [1, 4].map(|parts| comm.queue().zeros::<u32>(parts * step.len).unwrap())
+        };
+        let mut buffers: Vec<_> = self.ranks.iter().map(zeros).collect();
+        let before = self.emulator.peer_bytes();
+        for (comm, [input, output]) in self.ranks.iter_mut().zip(&mut buffers) {
+            comm.all_gather(&*input, output).unwrap();
+        }
+        self.ranks.iter().for_each(|comm| comm.queue().synchronize().unwrap());
+        let beside =
+            self.emulator.peer_bytes() - before - signature_bytes(4) - 48 * step.len as u64;
+        assert!(beside < 1024, "{beside} bytes went beside the data");
+        script::run(&mut self.ranks, &[step], 1);
+        beside > 0
     }
 }
 
@@ -85,7 +109,7 @@ fn a_file_of_version_1_still_loads_and_means_the_same() {
     assert_eq!(VERSION_1.replace('\n', "\r\n\t").parse::<Tuning>().unwrap(), tuning);
     let mut meter = Meter::new(tuning);
     assert_eq!([1020, 1024].map(|len| meter.messages(sum(len))), [6, 12]);
-    assert_eq!([1020, 1024].map(|len| meter.messages(gather(len))), [12, 24]);
+    assert_eq!([1020, 1024].map(|len| meter.is_over_channels(gather(len))), [true, false]);
 }
 
 #[test]
@@ -111,7 +135,7 @@ fn a_file_cut_short_at_any_byte_is_refused() {
 fn each_kind_of_damage_is_named() {
     let (version, rising) = (r#""rankfold_tuning":1"#, "must start at 0 and rise");
     for (good, bad, cause) in [
-        (version, r#""rankfold_tuning":2,"news":[]"#, "it has version 2"),
+        (version, r#""rankfold_tuning":3,"news":[]"#, "it has version 3"),
         (version, r#""rankfold_tuning":0"#, "it has version 0"),
         (version, r#""rankfold_tuning":"1""#, "invalid type: string"),
         (version, r#""version":1"#, "missing field `rankfold_tuning`"),
@@ -124,7 +148,7 @@ fn each_kind_of_damage_is_named() {
         // These would change the bits.
         (r#""raw""#, r#""ring""#, "unknown variant `ring`"),
         (r#""raw""#, r#""tree""#, "unknown variant `tree`"),
-        (r#""mailbox""#, r#""pull""#, "unknown variant `pull`"),
+        (r#""mailbox""#, r#""raw""#, "unknown variant `raw`"),
         (r#""raw""#, r#""workspace""#, "at line 3"),
         ("[65536,", "[4096,", rising),
         ("[65536,", "[100,", rising),
@@ -182,8 +206,27 @@ fn each_list_sets_the_way_of_its_own_calls_from_its_size_on() {
     assert_eq!([1, 2].map(|rows| meter.bytes(norm(rows)) / (4096 * rows)), [6, 12]);
     let registered = |len| Step { registered: Registered::Both, ..sum(len) };
     assert_eq!([2044, 2048, 3072, 4096].map(|len| meter.messages(registered(len))), [6, 12, 6, 12]);
-    // The Lamport buffers carries each byte as two.
-    assert_eq!([2044, 2048].map(|len| meter.messages(gather(len))), [24, 12]);
+    assert_eq!([2044, 2048].map(|len| meter.is_over_channels(gather(len))), [false, true]);
+}
+
+#[test]
+fn rules_for_pcie_hold_only_there() {
+    let text = Table::reducing("one-shot").text().replace(r#""peer","#, r#""peer","pcie":true,"#);
+    let messages = |is_pcie| {
+        let machine = Emulator::builder().gpus(4).pcie(is_pcie);
+        Meter::of(machine, text.parse().unwrap()).messages(sum(1 << 18))
+    };
+    assert_eq!([true, false].map(messages), [12, 6]);
+}
+
+#[test]
+fn a_broadcast_follows_its_own_list_or_else_that_of_the_all_gather() {
+    let step = Step::of(Collective::Broadcast { element_bytes: 4, root: 1 }, 1024);
+    let traffic = |text: String| Meter::new(text.parse().unwrap()).bytes(step);
+    let [mailbox, channels] = ["mailbox", "channels"].map(|way| Table::gathering(way).text());
+    let own = mailbox.replace("]]}", r#"]],"broadcast":[[0,"channels"]]}"#);
+    let [mailbox, channels, own] = [mailbox, channels, own].map(traffic);
+    assert!(mailbox != channels && own == channels, "{mailbox}, {channels}, {own}");
 }
 
 #[test]

@@ -35,6 +35,10 @@ fn broadcast(root: usize) -> Step {
     Step::of(Collective::Broadcast { element_bytes: 4, root }, 256)
 }
 
+fn pulled_norm(form: Form) -> Step {
+    Step { method: Algorithm::Pull.into(), ..norm(9, 576, form) }
+}
+
 fn norm(rows: usize, hidden: usize, form: Form) -> Step {
     Norm::new(hidden, form).of(sum(rows))
 }
@@ -81,6 +85,7 @@ fn differences() -> Vec<(Step, Step, &'static str)> {
         (sum(256), by(Method { wire: Some(Wire::F16), ..Method::SUM }), "wire type"),
         (by(Method::grouped(1)), by(Method::grouped(2)), "algorithm"),
         (norm(2, 128, Form::Fused), norm(2, 128, Form::Split), "kind of call"),
+        (pulled_norm(Form::Fused), pulled_norm(Form::Split), "kind of call"),
         (sum(4), Step { len: 20_000, ..by(Codec::Raw) }, "length"),
         (by(Algorithm::OneShot), by(Codec::Raw), "algorithm"),
         (unfused(4, 64), unfused(2, 128), "hidden size"),

@@ -188,3 +188,14 @@ fn a_length_past_32_bits_is_exact_to_the_last_element() {
         assert!(bytemuck::cast_slice::<_, u16>(&values) == &fours[..range.len()], "in {range:?}");
     }
 }
+
+#[test]
+fn ptx_that_does_not_compile_gives_the_compilers_log() {
+    static BROKEN: rankfold::Ptx = rankfold::Ptx::new(&[(
+        80,
+        ".version 8.0\n.target sm_80\n.address_size 64\n.entry late_copy() { nonsense; }\n",
+    )]);
+    let _alone = claim_gpus();
+    let outcome = Device::cuda(0).unwrap().load::<rankfold_test_kernels::delay::LateCopy>(BROKEN);
+    assert_refused(outcome.map(drop), "nonsense");
+}

@@ -2,7 +2,8 @@
 
 mod giving_up;
 #[cfg(feature = "cuda")]
-mod gpu_shared_memory;
+mod gpu_late_ranks;
 mod graphs;
 mod lifetimes;
+mod residency;
 mod slot_reuse;

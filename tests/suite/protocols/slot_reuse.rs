@@ -12,15 +12,15 @@ use rankfold_tests::norm_call::{Form, Norm};
 use rankfold_tests::script::{self, Collective, Step};
 use rankfold_tests::table::Table;
 
-/// Each rank's GPU, and the threads that a GPU holds.
-type Placement = (&'static [usize], u32);
+/// Each rank's GPU, the threads that a GPU holds, and the blocks that cover its multiprocessors.
+type Placement = (&'static [usize], u32, u32);
 
 /// A few blocks of several warps.
-const NARROW: Placement = (&[0, 1], 1024);
+const NARROW: Placement = (&[0, 1], 1024, 32);
 /// A block for each warp's columns, and for each row.
-const WIDE: Placement = (&[0, 1], 1 << 18);
-/// With 18 multiprocessors on each GPU, the ranks that share one have blocks twice as large.
-const UNEVEN: Placement = (&[0, 0, 1], 18 * 2048);
+const WIDE: Placement = (&[0, 1], 1 << 18, 1 << 13);
+/// The ranks that share a GPU have three large blocks, and the other has smaller ones.
+const UNEVEN: Placement = (&[0, 0, 1], 18 * 2048, 8);
 
 /// A call of each kernel but the norm's, on this many columns in one shot and in two.
 fn plain_calls(world: usize, one_shot: usize, two_shot: usize) -> [Step; 5] {
@@ -29,8 +29,9 @@ fn plain_calls(world: usize, one_shot: usize, two_shot: usize) -> [Step; 5] {
     [
         Step::new(Type::F32, 4 * one_shot, Algorithm::OneShot),
         Step::new(Type::F32, 4 * two_shot_packs, Algorithm::TwoShot),
-        Step::of(Collective::AllGather { element_bytes: 8 }, one_shot),
-        Step::of(Collective::Broadcast { element_bytes: 8, root: 0 }, one_shot),
+        Step::of(Collective::AllGather { element_bytes: 16 }, two_shot),
+        // It has a single round.
+        Step::of(Collective::Broadcast { element_bytes: 16, root: 0 }, one_shot.min(2000)),
         Step::of(Collective::ReduceScatter, 4 * one_shot),
     ]
 }
@@ -57,10 +58,15 @@ fn over(link: Link) -> CommunicatorBuilder {
 }
 
 /// Makes the calls with each seed below `seeds`, and with ranks 0 and 1 starved in turn.
-fn run(settings: &CommunicatorBuilder, (gpus, threads): Placement, seeds: u64, steps: &[Step]) {
+fn run(
+    settings: &CommunicatorBuilder,
+    (gpus, threads, blocks): Placement,
+    seeds: u64,
+    steps: &[Step],
+) {
     for seed in 0..seeds {
         println!("seed {seed}");
-        let machine = Emulator::builder().gpus(2).resident_threads(threads);
+        let machine = Emulator::builder().gpus(2).resident_threads(threads).blocks_to_cover(blocks);
         let emulator = machine.seed(seed).schedule(Schedule::Starve(seed as usize % 2)).build();
         let devices: Vec<_> = gpus.iter().map(|&gpu| emulator.devices()[gpu].clone()).collect();
         script::run(&mut settings.clone().for_devices(&devices).unwrap(), steps, seed);
@@ -104,4 +110,11 @@ fn over_host_memory_a_call_does_not_overtake_the_clears_of_ended_launches() {
     let sum = Step::new(Type::F32, 32, Algorithm::OneShot);
     in_one_chunk().for_each(|step| run(&over(Link::Host), NARROW, 16, &[sum, step, sum]));
     run(&over(Link::Host), NARROW, 16, &[sum, Step::of(Collective::Barrier, 0), sum, sum]);
+}
+
+/// The second chunk does not wait for the peer's signature, and so not for the fence before that.
+#[test]
+fn over_host_memory_a_chunk_does_not_overtake_the_clears_of_ended_launches() {
+    let sum = Step::new(Type::F32, 32, Algorithm::OneShot);
+    in_three_chunks().for_each(|step| run(&over(Link::Host), NARROW, 8, &[sum, step]));
 }

@@ -6,12 +6,14 @@ use anyhow::{Context, Result};
 /// The entry points that the host calls. All exist in the oldest driver that it accepts.
 const FUNCTIONS: &str = "\
     cuInit cuGetErrorName cuGetErrorString \
-    cuCtx(Get|Set)Current cuCtx(Get|Set)CacheConfig cuDeviceGetUuid_v2 cuDeviceCanAccessPeer \
-    cuOccupancyMaxActiveBlocksPerMultiprocessor cuFuncSetAttribute cuPointerGetAttribute \
+    cuCtx(Get|Set)Current \
+    cuDevice(GetUuid_v2|GetAttribute|GetP2PAttribute|CanAccessPeer) \
+    cuOccupancyMaxActiveBlocksPerMultiprocessor cuPointerGetAttribute \
     cuModuleLoadDataEx cuModuleGetFunction \
     cuMemGetInfo_v2 cuMemHost(Alloc|Register_v2|Unregister|GetDevicePointer_v2) cuMemFreeHost \
     cuMemGetAllocationGranularity cuMem(Create|Release|Map|Unmap|SetAccess) \
     cuMem(ExportTo|ImportFrom)ShareableHandle cuMemAddress(Reserve|Free) \
+    cuMulticast(GetGranularity|Create|AddDevice|BindMem|Unbind) \
     cuMemPool(Create|SetAttribute|GetAttribute|SetAccess) cuMemAllocFromPoolAsync cuMemFreeAsync \
     cuMemsetD8Async cuMemcpyAsync cuMemcpy(HtoD|DtoH)Async_v2 cuLaunchKernel(Ex)? \
     cuStream(Create|Destroy_v2|GetCtx|Query|Synchronize|WaitEvent) \
@@ -20,6 +22,12 @@ const FUNCTIONS: &str = "\
     cuGraph(AddEventRecordNode|(Add|Remove)Dependencies|RetainUserObject) \
     cuUserObject(Create|Release) \
     cuEvent(Create|Record|Query|Synchronize|ElapsedTime|Destroy_v2)";
+
+/// Those of green contexts, which need CUDA 12.5 and are looked up only when they are used.
+const GREEN_FUNCTIONS: &str = "\
+    cuDeviceGetDevResource cuDevSmResourceSplitByCount cuDevResourceGenerateDesc \
+    cuGreenCtx(Create|StreamCreate)";
+const GREEN_TYPES: &str = "CUdevResource(Type|Desc)?|CUgreenCtx|CUgreenCtxCreate_flags";
 
 /// The flags that those take as plain integers.
 const FLAG_TYPES: &str = "CU(event|event_wait|stream|userObject|userObjectRetain)_flags";
@@ -42,9 +50,6 @@ fn main() -> Result<()> {
         .header(header)
         // Declares every version of an entry point under its own name, and not just the newest.
         .clang_arg("-D__CUDA_API_VERSION_INTERNAL")
-        .allowlist_type(FLAG_TYPES)
-        .allowlist_var(FLAG_MACROS)
-        .dynamic_library_name("EntryPoints")
         .dynamic_link_require_all(true)
         .prepend_enum_name(false)
         .generate_comments(false)
@@ -52,6 +57,12 @@ fn main() -> Result<()> {
         .derive_default(true)
         .layout_tests(false)
         .disable_header_comment();
-    let builder = FUNCTIONS.split_whitespace().fold(builder, bindgen::Builder::allowlist_function);
-    Ok(std::fs::write(output, format!("{PREAMBLE}{}", builder.generate()?))?)
+    let with = |functions: &str, name: &str| {
+        let named = builder.clone().dynamic_library_name(name);
+        functions.split_whitespace().fold(named, bindgen::Builder::allowlist_function)
+    };
+    let all = with(FUNCTIONS, "EntryPoints").allowlist_type(FLAG_TYPES).allowlist_type(GREEN_TYPES);
+    let green = with(GREEN_FUNCTIONS, "GreenEntryPoints").allowlist_recursively(false);
+    let (all, green) = (all.allowlist_var(FLAG_MACROS).generate()?, green.generate()?);
+    Ok(std::fs::write(output, format!("{PREAMBLE}{all}{green}"))?)
 }

@@ -39,15 +39,27 @@ pub fn assembly(ptxas: &Path, ptx: &str, target: &str, stem: &Path) -> Result<()
     // There may be none. One from other PTX must not outlast a failure below.
     let _ = fs::remove_file(&kept_report);
     fs::write(&source, ptx)?;
+    let report = assemble(ptxas, &source, target, &stem.with_extension("cubin"))?;
+    fs::write(kept_report, &report)?;
+    check_report(&report)
+}
+
+/// Checks that the module which [`assembly`] left at `stem` assembles for a later `gpu` too. Spills
+/// there cost only speed.
+pub fn assembly_for_later_gpu(ptxas: &Path, gpu: &str, stem: &Path) -> Result<()> {
+    assemble(ptxas, &stem.with_extension("ptx"), gpu, Path::new("/dev/null")).map(drop)
+}
+
+/// Returns the assembler's report.
+fn assemble(ptxas: &Path, source: &Path, gpu: &str, cubin: &Path) -> Result<String> {
     let result = Command::new(ptxas)
-        .args(["--verbose", "--gpu-name", target, "--output-file"])
-        .args([stem.with_extension("cubin"), source])
+        .args(["--verbose", "--gpu-name", gpu, "--output-file"])
+        .args([cubin, source])
         .output()
         .context("cannot run ptxas")?;
-    let report = String::from_utf8_lossy(&result.stderr);
+    let report = String::from_utf8_lossy(&result.stderr).into_owned();
     ensure!(result.status.success(), "ptxas refused it:\n{report}");
-    fs::write(kept_report, report.as_bytes())?;
-    check_report(&report)
+    Ok(report)
 }
 
 fn check_entry(lines: &[&str], entry: &EntryInfo) -> Result<()> {

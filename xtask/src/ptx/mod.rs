@@ -18,6 +18,10 @@ use listing::Listing;
 /// The GPU generations that get PTX of their own.
 pub const TARGETS: [&str; 2] = ["sm_80", "sm_90"];
 
+/// Those that run the PTX of a target, each after that target.
+const LATER_GPUS: [(&str, &str); 4] =
+    [("sm_80", "sm_86"), ("sm_80", "sm_89"), ("sm_90", "sm_100"), ("sm_90", "sm_120")];
+
 /// A crate of kernels.
 pub struct Source {
     package: &'static str,
@@ -79,6 +83,10 @@ fn build_one(source: &Source, target: &str, ptxas: Option<&Path>, check: bool) -
             let stem = scratch(&format!("ptx/{target}"))?.join(module);
             audit::assembly(ptxas, &ptx, target, &stem)
                 .with_context(|| format!("module {module} for {target}"))?;
+            for (_, gpu) in LATER_GPUS.iter().filter(|later| check && later.0 == target) {
+                audit::assembly_for_later_gpu(ptxas, gpu, &stem)
+                    .with_context(|| format!("module {module} for {gpu}"))?;
+            }
         }
         files.insert(dir.join(format!("{module}.ptx")), ptx);
     }

@@ -88,7 +88,7 @@ impl Driver {
     }
 
     #[cold]
-    fn error(&self, call: &'static str, code: CUresult) -> Error {
+    pub fn error(&self, call: &'static str, code: CUresult) -> Error {
         let [name, meaning] = [self.cuGetErrorName, self.cuGetErrorString].map(|lookup| {
             let mut text = ptr::null();
             // SAFETY: on success the driver points `text` at a static C string.

@@ -10,15 +10,21 @@ use rustix::io::{FdFlags, fcntl_setfd};
 use super::bindings::{
     CU_MEM_ALLOC_GRANULARITY_MINIMUM as MINIMUM, CU_MEM_ALLOCATION_TYPE_PINNED,
     CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR as POSIX_DESCRIPTOR, CU_MEMHOSTREGISTER_DEVICEMAP,
-    CU_MEMHOSTREGISTER_PORTABLE, CUmemAllocationProp,
+    CU_MEMHOSTREGISTER_PORTABLE, CUmemAllocationProp, CUmemGenericAllocationHandle,
 };
 use super::driver::{call, location_of, read_write_from};
 use super::gpu::CudaGpu;
-use crate::backend::Imported;
 use crate::backend::memory_file::{self, MappedFile};
+use crate::backend::{Creation, Imported};
 use crate::{Link, Result};
 
-struct DeviceRange {
+/// A hold on physical memory, or on a multicast object. Its methods need the context to be current.
+pub(super) struct Memory {
+    pub gpu: Arc<CudaGpu>,
+    pub handle: CUmemGenericAllocationHandle,
+}
+
+pub(super) struct DeviceRange {
     gpu: Arc<CudaGpu>,
     address: u64,
     bytes: usize,
@@ -31,25 +37,15 @@ struct PinnedFile {
     file: MappedFile,
 }
 
-pub(super) fn export(gpu: &CudaGpu, link: Link, bytes: usize) -> Result<OwnedFd> {
+pub(super) fn export(gpu: &Arc<CudaGpu>, link: Link, bytes: usize) -> Result<(OwnedFd, Creation)> {
     if link == Link::Host {
-        return memory_file::create(bytes);
+        return Ok((memory_file::create(bytes)?, Box::new(())));
     }
     let (driver, _bound, bytes) = (gpu.driver, gpu.bind(), whole_pages(gpu, bytes)?);
-    let (mut memory, mut descriptor) = (0, -1);
-    // SAFETY: the pointers are to locals. The descriptor is new, and keeps the memory alive.
-    let file = unsafe {
-        call!(driver, cuMemCreate(&raw mut memory, bytes, &exportable_on(gpu), 0))?;
-        let exported = call!(
-            driver,
-            cuMemExportToShareableHandle((&raw mut descriptor).cast(), memory, POSIX_DESCRIPTOR, 0)
-        );
-        driver.cuMemRelease(memory);
-        exported.map(|()| OwnedFd::from_raw_fd(descriptor))?
-    };
-    // It fails only for a descriptor that is not open.
-    let _ = fcntl_setfd(&file, FdFlags::CLOEXEC);
-    Ok(file)
+    let mut handle = 0;
+    // SAFETY: the pointers are to locals.
+    unsafe { call!(driver, cuMemCreate(&raw mut handle, bytes, &exportable_on(gpu), 0))? };
+    Memory { gpu: Arc::clone(gpu), handle }.export()
 }
 
 pub(super) fn import(
@@ -60,31 +56,61 @@ pub(super) fn import(
 ) -> Result<Box<dyn Imported>> {
     let _bound = gpu.bind();
     Ok(match link {
-        Link::Peer => Box::new(DeviceRange::new(gpu, file, whole_pages(gpu, bytes)?)?),
+        Link::Peer => Box::new(Memory::import(gpu, file)?.map(whole_pages(gpu, bytes)?, 0)?),
         Link::Host => Box::new(PinnedFile::new(gpu, MappedFile::new(file, bytes)?, bytes)?),
     })
 }
 
-impl DeviceRange {
-    fn new(gpu: &Arc<CudaGpu>, file: BorrowedFd<'_>, bytes: usize) -> Result<Self> {
-        let (driver, mut address, mut memory) = (gpu.driver, 0, 0);
-        let descriptor = ptr::without_provenance_mut(file.as_raw_fd() as usize);
-        // SAFETY: the pointers are to locals, and each call works on what the one before made. The
-        // driver refuses to map more than the memory holds, and a mapping keeps it alive.
+impl Memory {
+    pub fn import(gpu: &Arc<CudaGpu>, file: BorrowedFd<'_>) -> Result<Self> {
+        let (mut handle, descriptor) = (0, ptr::without_provenance_mut(file.as_raw_fd() as usize));
+        // SAFETY: the pointer is to a local, and the driver checks the descriptor.
         unsafe {
-            call!(driver, cuMemAddressReserve(&raw mut address, bytes, 0, 0, 0))?;
-            let mut range = Self { gpu: Arc::clone(gpu), address, bytes, is_mapped: false };
             call!(
-                driver,
-                cuMemImportFromShareableHandle(&raw mut memory, descriptor, POSIX_DESCRIPTOR)
+                gpu.driver,
+                cuMemImportFromShareableHandle(&raw mut handle, descriptor, POSIX_DESCRIPTOR)
+            )?
+        };
+        Ok(Self { gpu: Arc::clone(gpu), handle })
+    }
+
+    /// A descriptor that keeps it alive.
+    pub fn export(self) -> Result<(OwnedFd, Creation)> {
+        let mut descriptor = -1;
+        // SAFETY: the pointer is to a local, and the descriptor is new.
+        let file = unsafe {
+            let to = (&raw mut descriptor).cast();
+            call!(
+                self.gpu.driver,
+                cuMemExportToShareableHandle(to, self.handle, POSIX_DESCRIPTOR, 0)
             )?;
-            let mapped = call!(driver, cuMemMap(address, bytes, 0, memory, 0));
-            driver.cuMemRelease(memory);
-            range.is_mapped = mapped.is_ok();
-            mapped?;
+            OwnedFd::from_raw_fd(descriptor)
+        };
+        // It fails only for a descriptor that is not open.
+        let _ = fcntl_setfd(&file, FdFlags::CLOEXEC);
+        Ok((file, Box::new(self)))
+    }
+
+    /// A mapping that keeps it alive. An `alignment` of 0 is the usual one.
+    pub fn map(&self, bytes: usize, alignment: usize) -> Result<DeviceRange> {
+        let (gpu, driver, mut address) = (&self.gpu, self.gpu.driver, 0);
+        // SAFETY: the pointers are to locals, and each call works on what the one before made. The
+        // driver refuses to map more than the memory holds.
+        unsafe {
+            call!(driver, cuMemAddressReserve(&raw mut address, bytes, alignment, 0, 0))?;
+            let mut range = DeviceRange { gpu: Arc::clone(gpu), address, bytes, is_mapped: false };
+            call!(driver, cuMemMap(address, bytes, 0, self.handle, 0))?;
+            range.is_mapped = true;
             call!(driver, cuMemSetAccess(address, bytes, &read_write_from(gpu.id()), 1))?;
             Ok(range)
         }
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        // SAFETY: the handle is ours, and is not used again.
+        self.gpu.beside_any_capture(|| unsafe { self.gpu.driver.cuMemRelease(self.handle) });
     }
 }
 

@@ -1,6 +1,5 @@
 //! A CUDA device: its context, its memory pool and its loaded modules.
 
-use std::any::Any;
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -12,16 +11,18 @@ use cust::error::CudaError;
 use rankfold_kernels::{EntryInfo, warp};
 
 use super::bindings::{
+    CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED as MULTICAST_SUPPORTED,
+    CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED as NATIVE_ATOMICS,
     CU_MEM_ALLOCATION_TYPE_PINNED, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD as RELEASE_THRESHOLD,
     CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES as ALLOW_INTERNAL_DEPENDENCIES,
     CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL as DEVICE_ORDINAL, CU_STREAM_CAPTURE_MODE_RELAXED,
     CUcontext, CUfunction, CUmemPoolHandle_st, CUmemPoolProps,
 };
-use super::carve_out::{self, Hold, Holds};
 use super::driver::{Driver, Handle, call, location_of, out_of_memory, read_write_from};
 use super::module::Module;
+use super::partition::whole_of;
 use super::stream::CudaStream;
-use crate::backend::{Gpu, Info, KeepAlive, Resources, Stream, Symbol, ptx};
+use crate::backend::{Gpu, Info, Resources, Stream, Symbol, ptx};
 use crate::{Error, Ptx, Result, lock};
 
 /// Freed memory beyond this goes back to the system at the next wait.
@@ -31,12 +32,14 @@ pub(crate) struct CudaGpu {
     pub(super) driver: &'static Driver,
     context: Context,
     device: cust::device::Device,
-    /// Our own, so that its settings and peer mappings do not touch the application's memory.
-    pub(super) pool: Handle<CUmemPoolHandle_st>,
+    /// Our own, so that its settings do not touch the application's memory.
+    pub(super) private_pool: Handle<CUmemPoolHandle_st>,
+    /// For workspaces and registered buffers. Only this one is mapped on the peers, where growing it
+    /// can wait for their kernels.
+    pub(super) peers_pool: Handle<CUmemPoolHandle_st>,
     /// For freeing memory that no work uses any more.
     pub(super) spare_stream: OnceLock<Result<CudaStream>>,
     info: Info,
-    pub(super) holds: Mutex<Holds>,
     /// The newest generation of PTX to load.
     target: u32,
     /// By the address of their text.
@@ -76,16 +79,22 @@ impl CudaGpu {
             ptx::embedded("any_world").pick(ptx_limit(capability)?).map_err(|needed| {
                 Error::GpuTooOld { device: format!("GPU {ordinal} ({model})"), capability, needed }
             })?;
-        let mut uuid = Default::default();
-        // SAFETY: the pointer is to a local.
-        unsafe { call!(driver, cuDeviceGetUuid_v2(&raw mut uuid, device.as_raw()))? };
+        let (mut multicast, multiprocessors) =
+            (0, attribute(DeviceAttribute::MultiprocessorCount)?);
+        // SAFETY: the pointer is to a local. If this fails, there is no multicast.
+        unsafe {
+            driver.cuDeviceGetAttribute(&raw mut multicast, MULTICAST_SUPPORTED, device.as_raw())
+        };
         let info = Info {
             name: format!("GPU {ordinal} ({model}, sm_{target} PTX)"),
             machine: 0,
             ordinal,
-            uuid: bytemuck::cast(uuid.bytes),
+            uuid: uuid_of(driver, device.as_raw())?,
+            partition: None,
+            has_multicast: multicast != 0 && target >= 90,
             resources: Resources {
-                multiprocessors: attribute(DeviceAttribute::MultiprocessorCount)?,
+                multiprocessors,
+                blocks_to_cover: multiprocessors,
                 // The least of any generation.
                 blocks: 16,
                 shared_bytes: attribute(DeviceAttribute::MaxSharedMemoryPerMultiprocessor)?,
@@ -97,16 +106,15 @@ impl CudaGpu {
         // `Context::new` makes the context current.
         let _restore = Binding::of_current(driver);
         let context = Context::new(device).map_err(failed("cuDevicePrimaryCtxRetain"))?;
-        let pool = create_pool(driver, device.as_raw())?;
         Ok(Self {
             driver,
             context,
             device,
-            pool,
+            private_pool: create_pool(driver, device.as_raw())?,
+            peers_pool: create_pool(driver, device.as_raw())?,
             spare_stream: OnceLock::new(),
             info,
             target,
-            holds: Mutex::default(),
             modules: Mutex::default(),
         })
     }
@@ -114,6 +122,10 @@ impl CudaGpu {
     /// Graphs can hold such launches from CUDA 12.3 on.
     pub(super) fn has_dependent_launch(&self) -> bool {
         self.target >= 90 && self.driver.version >= 12_030
+    }
+
+    pub(super) fn has_sync_domains(&self) -> bool {
+        self.target >= 90
     }
 
     /// The driver's name for the device.
@@ -195,16 +207,11 @@ impl Gpu for CudaGpu {
         Ok(WARPS * blocks.unsigned_abs())
     }
 
-    fn share_multiprocessors(&self, symbol: Symbol) -> Result<()> {
-        carve_out::prefer_shared(self, symbol)
-    }
-
-    fn share_among_ranks(self: Arc<Self>) -> KeepAlive {
-        Arc::new(Hold::new(self))
-    }
-
     fn can_reach(&self, peer: &dyn Gpu) -> Result<bool> {
-        let Some(peer) = (peer as &dyn Any).downcast_ref::<Self>() else { return Ok(false) };
+        let Some(peer) = whole_of(peer) else { return Ok(false) };
+        if peer.id() == self.id() {
+            return Ok(true);
+        }
         let mut can = 0;
         // SAFETY: the pointer is to a local.
         unsafe { call!(self.driver, cuDeviceCanAccessPeer(&raw mut can, self.id(), peer.id()))? };
@@ -212,10 +219,33 @@ impl Gpu for CudaGpu {
     }
 
     fn reach(&self, peer: &dyn Gpu) -> bool {
-        let Some(peer) = (peer as &dyn Any).downcast_ref::<Self>() else { return false };
+        let Some(peer) = whole_of(peer) else { return false };
         let (access, _bound) = (read_write_from(self.id()), peer.bind());
         // SAFETY: the pool is never destroyed, and the pointer is to a local.
-        unsafe { self.driver.cuMemPoolSetAccess(peer.pool.0, &access, 1) == 0 }
+        peer.id() == self.id()
+            || unsafe { self.driver.cuMemPoolSetAccess(peer.peers_pool.0, &access, 1) == 0 }
+    }
+
+    /// Native atomics are a cheap sign of NVLink. For a peer that this process cannot see, only the
+    /// GPU's own kind tells.
+    fn reaches_over_pcie(&self, uuid: [u8; 16]) -> bool {
+        let is_peer = |&gpu: &i32| uuid_of(self.driver, gpu).is_ok_and(|found| found == uuid);
+        let Some(peer) = (0..count().unwrap_or(0) as i32).find(is_peer) else {
+            return !self.info.has_multicast && !self.info.name.contains("SXM");
+        };
+        let mut has_atomics = i32::from(uuid == self.info.uuid);
+        if has_atomics == 0 {
+            // SAFETY: the pointer is to a local, which stays 0 if this fails.
+            unsafe {
+                self.driver.cuDeviceGetP2PAttribute(
+                    &raw mut has_atomics,
+                    NATIVE_ATOMICS,
+                    self.id(),
+                    peer,
+                )
+            };
+        }
+        has_atomics == 0
     }
 
     fn locate(&self, address: u64) -> Option<usize> {
@@ -261,6 +291,13 @@ impl Drop for Binding {
     }
 }
 
+fn uuid_of(driver: &Driver, device: i32) -> Result<[u8; 16]> {
+    let mut uuid = Default::default();
+    // SAFETY: the pointer is to a local.
+    unsafe { call!(driver, cuDeviceGetUuid_v2(&raw mut uuid, device))? };
+    Ok(bytemuck::cast(uuid.bytes))
+}
+
 /// Freeing from a pool never waits for the GPU, where `cuMemFree` would wait for a spinning rank.
 fn create_pool(driver: &Driver, device: i32) -> Result<Handle<CUmemPoolHandle_st>> {
     let (mut pool, mut off, mut reserve) = (ptr::null_mut(), 0i32, POOL_RESERVE_BYTES);
@@ -300,11 +337,6 @@ fn hardware_queues() -> usize {
 pub(super) fn failed(call: &'static str) -> impl Fn(CudaError) -> Error {
     move |error| match error {
         CudaError::OutOfMemory => out_of_memory(call),
-        // `cust` has no name for the driver's code for this.
-        CudaError::UnknownError if call == "cuModuleLoadDataEx" => Error::Driver {
-            call,
-            cause: "an unknown error; the PTX may be too new for the driver".into(),
-        },
         _ => Error::Driver { call, cause: format!("{error:?}") },
     }
 }

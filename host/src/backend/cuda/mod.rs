@@ -3,14 +3,15 @@
 #[rustfmt::skip]
 mod bindings;
 mod call_order;
-mod carve_out;
 mod driver;
 mod exported;
 mod gpu;
 mod host_word;
 mod module;
-#[cfg(feature = "nccl")]
-pub(super) mod nccl;
+mod multicast;
+#[cfg(any(feature = "cli", feature = "nccl"))]
+pub mod nccl;
+pub(crate) mod partition;
 mod per_thread;
 pub(super) mod pinned;
 mod stream;

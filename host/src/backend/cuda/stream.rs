@@ -8,20 +8,21 @@ use std::sync::{Arc, Mutex};
 
 use super::bindings::{
     CU_EVENT_DISABLE_TIMING, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
-    CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, CU_STREAM_CAPTURE_MODE_RELAXED,
-    CU_STREAM_NON_BLOCKING, CUDA_ERROR_OUT_OF_MEMORY, CUgraphExec_st, CUlaunchAttribute,
-    CUlaunchConfig, CUstream, CUstream_st,
+    CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+    CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE, CU_STREAM_CAPTURE_MODE_RELAXED, CU_STREAM_NON_BLOCKING,
+    CUDA_ERROR_OUT_OF_MEMORY, CUgraphExec_st, CUlaunchAttribute, CUlaunchConfig, CUstream,
+    CUstream_st,
 };
 use super::call_order::OrderOfCalls;
 use super::driver::{Handle, call};
-use super::exported;
 use super::gpu::CudaGpu;
 use super::host_word::PinnedWords;
 use super::per_thread::{self, OrderEvent};
 use super::pinned::PinnedBlock;
+use super::{exported, multicast};
 use crate::backend::{
-    CallOrder, Gpu, HostMemory, HostWords, Imported, KeepAlive, KernelCall, Recording, Sharing,
-    Stream,
+    CallOrder, Creation, Gpu, HostMemory, HostWords, Imported, KeepAlive, KernelCall, Multicast,
+    Recording, Sharing, Stream,
 };
 use crate::{Error, Link, Result, Shape, lock};
 
@@ -82,15 +83,13 @@ impl CudaStream {
         let mut handle = ptr::null_mut();
         // SAFETY: the pointer is to a local.
         unsafe { call!(gpu.driver, cuStreamCreate(&raw mut handle, CU_STREAM_NON_BLOCKING))? };
-        let handle = Handle(handle);
-        Ok(Self {
-            gpu,
-            handle,
-            is_lent: false,
-            owner: None,
-            deferred: Mutex::default(),
-            order_event: None,
-        })
+        Ok(Self::owning(gpu, handle))
+    }
+
+    /// `handle` is a new stream on `gpu`, which this destroys.
+    pub fn owning(gpu: Arc<CudaGpu>, handle: CUstream) -> Self {
+        let (handle, deferred) = (Handle(handle), Mutex::default());
+        Self { gpu, handle, is_lent: false, owner: None, deferred, order_event: None }
     }
 
     /// Runs `enqueue` with the context current. All work goes on the stream through this, which
@@ -119,8 +118,10 @@ impl CudaStream {
 }
 
 impl Stream for CudaStream {
-    fn allocate(&self, bytes: usize, _: Sharing) -> Result<Option<u64>> {
-        let (driver, mut address, pool) = (self.gpu.driver, 0, self.gpu.pool.0);
+    fn allocate(&self, bytes: usize, sharing: Sharing) -> Result<Option<u64>> {
+        let pool =
+            if sharing == Sharing::Peers { &self.gpu.peers_pool } else { &self.gpu.private_pool };
+        let (driver, mut address, pool) = (self.gpu.driver, 0, pool.0);
         // SAFETY: the handles are valid, and the pointer is to a local.
         let allocate = || unsafe {
             Ok(driver.cuMemAllocFromPoolAsync(&raw mut address, bytes, pool, self.handle.0))
@@ -151,12 +152,29 @@ impl Stream for CudaStream {
         Ok(Box::new(PinnedBlock::new(&self.gpu, bytes)?))
     }
 
-    fn export(&self, link: Link, bytes: usize) -> Result<OwnedFd> {
+    fn export(&self, link: Link, bytes: usize) -> Result<(OwnedFd, Creation)> {
         exported::export(&self.gpu, link, bytes)
     }
 
     fn import(&self, link: Link, file: BorrowedFd<'_>, bytes: usize) -> Result<Box<dyn Imported>> {
         exported::import(&self.gpu, link, file, bytes)
+    }
+
+    fn multicast_granularity(&self, gpus: usize, bytes: usize) -> Result<usize> {
+        multicast::granularity(&self.gpu, gpus, bytes)
+    }
+
+    fn create_multicast(&self, gpus: usize, bytes: usize) -> Result<(OwnedFd, Creation)> {
+        multicast::create(&self.gpu, gpus, bytes)
+    }
+
+    fn join_multicast(
+        &self,
+        file: BorrowedFd<'_>,
+        gpus: usize,
+        bytes: usize,
+    ) -> Result<Box<dyn Multicast>> {
+        multicast::join(&self.gpu, file, gpus, bytes)
     }
 
     unsafe fn fill(&self, address: u64, bytes: usize, value: u8) -> Result<()> {
@@ -186,16 +204,24 @@ impl Stream for CudaStream {
 
     unsafe fn launch(&self, call: &dyn KernelCall, shape: Shape) -> Result<()> {
         let (symbol, args) = call.for_driver();
-        let mut attributes = [CUlaunchAttribute::default(); 2];
-        attributes[0].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-        attributes[0].value.programmaticStreamSerializationAllowed = 1;
-        attributes[1].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-        attributes[1].value.clusterDim.x = shape.cluster;
-        attributes[1].value.clusterDim.y = 1;
-        attributes[1].value.clusterDim.z = 1;
-        let dependent = shape.dependent && self.gpu.has_dependent_launch();
-        let attributes =
-            &mut attributes[usize::from(!dependent)..1 + usize::from(shape.cluster > 1)];
+        let (mut attributes, mut count) = ([CUlaunchAttribute::default(); 3], 0);
+        if shape.dependent && self.gpu.has_dependent_launch() {
+            attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+            attributes[count].value.programmaticStreamSerializationAllowed = 1;
+            count += 1;
+        }
+        if shape.remote && self.gpu.has_sync_domains() {
+            attributes[count].id = CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN;
+            attributes[count].value.memSyncDomain = CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE;
+            count += 1;
+        }
+        if shape.cluster > 1 {
+            attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+            attributes[count].value.clusterDim.x = shape.cluster;
+            attributes[count].value.clusterDim.y = 1;
+            attributes[count].value.clusterDim.z = 1;
+            count += 1;
+        }
         let config = CUlaunchConfig {
             gridDimX: shape.grid,
             gridDimY: 1,
@@ -206,7 +232,7 @@ impl Stream for CudaStream {
             sharedMemBytes: shape.shared_bytes,
             hStream: self.handle.0,
             attrs: attributes.as_mut_ptr(),
-            numAttrs: attributes.len() as u32,
+            numAttrs: count as u32,
         };
         let (function, mut args) = (symbol.into(), args.cast_mut());
         // SAFETY: the kernel has one parameter, which the driver copies from `args` before it

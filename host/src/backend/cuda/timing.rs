@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rankfold_kernels::Entry;
 use rankfold_kernels::local::timing::Empty;
 
-use super::bindings::{CU_EVENT_DEFAULT, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, CUevent_st};
+use super::bindings::{CU_EVENT_DEFAULT, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, CUevent_st, CUstream};
 use super::driver::{Handle, call};
 use super::gpu::CudaGpu;
 use super::stream::CudaStream;
@@ -93,10 +93,21 @@ pub(crate) fn free_bytes(stream: &dyn Stream) -> Result<usize> {
 /// The memory that rankfold has allocated on the stream's GPU.
 pub(crate) fn used_bytes(stream: &dyn Stream) -> Result<u64> {
     let gpu = &CudaStream::of(stream)?.gpu;
-    let (mut used, attribute, _bound) = (0u64, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, gpu.bind());
-    // SAFETY: the pool is valid, and this attribute is a `u64`.
-    unsafe {
-        call!(gpu.driver, cuMemPoolGetAttribute(gpu.pool.0, attribute, (&raw mut used).cast()))?
+    let (attribute, _bound) = (CU_MEMPOOL_ATTR_USED_MEM_CURRENT, gpu.bind());
+    let of_pool = |pool: &Handle<_>| {
+        let mut used = 0u64;
+        // SAFETY: the pool is valid, and this attribute is a `u64`.
+        unsafe {
+            call!(gpu.driver, cuMemPoolGetAttribute(pool.0, attribute, (&raw mut used).cast()))?
+        };
+        Ok(used)
     };
-    Ok(used)
+    [&gpu.private_pool, &gpu.peers_pool].into_iter().map(of_pool).sum()
+}
+
+/// Runs another library's `calls` with the stream's context current and its handle.
+pub(crate) fn with_handle<R>(stream: &dyn Stream, calls: impl FnOnce(CUstream) -> R) -> Result<R> {
+    let CudaStream { gpu, handle, .. } = CudaStream::of(stream)?;
+    let _bound = gpu.bind();
+    Ok(calls(handle.0))
 }

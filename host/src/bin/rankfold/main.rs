@@ -54,6 +54,12 @@ fn main() -> ExitCode {
         Command::Bench(options) => {
             // The benchmark reports how long loading takes when the driver has nothing cached.
             default("CUDA_CACHE_DISABLE", "1");
+            #[cfg(feature = "cuda")]
+            if options.nccl.is_some() && bench::shares_gpus() {
+                bench::SHARED_GPU_SETTINGS
+                    .into_iter()
+                    .for_each(|(name, value)| default(name, value));
+            }
             bench::run(&options)
         }
         Command::Tune(options) => bench::tune(&options),

@@ -18,9 +18,24 @@ pub(super) struct BenchOptions {
     /// Force the link; otherwise it is `peer` where that works, and the codecs are timed on both
     #[arg(long, value_enum)]
     pub link: Option<LinkChoice>,
+    /// Put the workspaces behind a multicast address, where the machine can
+    #[arg(long)]
+    pub multicast: bool,
+    /// Time NCCL too: the library at PATH, or else the installed one
+    #[arg(long, value_name = "PATH")]
+    pub nccl: Option<Option<PathBuf>>,
+    /// Give ranks that share a GPU a partition each, and so the plans of separate GPUs
+    #[arg(long)]
+    pub partitions: bool,
     /// Run only these parts
     #[arg(long, value_enum, value_delimiter = ',', value_name = "PART")]
     pub only: Vec<BenchPart>,
+    /// The sizes of group in the tables of collectives and of the decoder
+    #[arg(long, value_delimiter = ',', default_value = "2,4,8", value_parser = world_size)]
+    pub ranks: Vec<u8>,
+    /// The sizes of message in the tables of collectives
+    #[arg(long, value_delimiter = ',', default_value = "1,8,32,128,512,2048", value_parser = clap::value_parser!(u16).range(1..=2048))]
+    pub tokens: Vec<u16>,
     #[command(flatten)]
     pub tuning: TuningOption,
 }
@@ -33,6 +48,10 @@ pub(super) enum BenchPart {
     Allreduce,
     /// Ring, tree, all-gather, reduce-scatter, broadcast and barrier
     Collectives,
+    /// A decoder layer with cuBLAS's GEMMs
+    Decoder,
+    /// Gradient buckets beside a GEMM
+    Overlap,
     /// Messages far beyond the workspace
     Large,
     /// The encoded all-reduce, and the host link's rate
@@ -53,7 +72,7 @@ pub(super) struct TuneOptions {
     /// The sizes of group to measure
     #[arg(long, value_delimiter = ',', default_value = "2,4,8", value_parser = clap::value_parser!(u8).range(1..=64))]
     pub ranks: Vec<u8>,
-    /// Force the link; otherwise it is `peer` where that works
+    /// Force the link; otherwise it is `peer` where that works, and `host` too on PCIe
     #[arg(long, value_enum)]
     pub link: Option<LinkChoice>,
 }
@@ -63,6 +82,11 @@ pub(super) struct TuningOption {
     /// A table from `rankfold tune`, for `auto` to pick from
     #[arg(long, value_name = "TABLE.json")]
     pub tuning: Option<PathBuf>,
+}
+
+/// The parts of a row must be equal, and the benchmark has inputs for eight ranks.
+fn world_size(text: &str) -> Result<u8, &'static str> {
+    text.parse().ok().filter(|world| [2, 4, 8].contains(world)).ok_or("it must be 2, 4 or 8")
 }
 
 impl TuningOption {

@@ -2,16 +2,15 @@
 
 use std::sync::Arc;
 
-use rankfold_kernels::Global;
 use rankfold_kernels::float::FloatType;
 use rankfold_kernels::norm::{self, ALONE_WIDTH, AloneArgs};
 use rankfold_kernels::protocol::chunks::Chunks;
-use rankfold_kernels::protocol::phase::SHARED_BYTES;
+use rankfold_kernels::{Global, warp};
 
 use super::epilogue::{Batch, Epilogue};
 use crate::collective::kernels::Variant;
-use crate::plan::Budget;
 use crate::plan::norm::Work;
+use crate::plan::{Budget, shared_gpu};
 use crate::runtime::{LockedQueue, Region};
 use crate::{Device, Queue, Result};
 
@@ -89,7 +88,8 @@ impl Alone {
         // Blocks that start early wait behind the call before, and could keep a peer that it waits
         // for from becoming resident. So only a launch within a collective's budget may start
         // early.
-        let is_narrow = geometry.grid <= budget.max_grid(geometry.block, geometry.shared_bytes) / 2;
+        let is_narrow = geometry.grid <= budget.max_grid(geometry.block, geometry.shared_bytes) / 2
+            && !shared_gpu::is_wide(*budget, 2 * geometry.grid);
         let shape = geometry.shape().dependent(self.dependent && is_narrow);
         let rows = batch.rows(chunks, work.width, geometry);
         // SAFETY: the checked batch and its geometry meet the conditions of `Rows`.
@@ -102,7 +102,8 @@ impl Alone {
 
     fn load(device: &Device, ranks_per_gpu: usize, dependent: bool) -> Result<Arc<Self>> {
         let variant = |function| -> Result<_> {
-            let mut variant = Variant::new(device, function, ranks_per_gpu, SHARED_BYTES)?;
+            let mut variant =
+                Variant::new(device, function, ranks_per_gpu, norm::shared_bytes(warp::SIZE, 0))?;
             // Its blocks wait for no peer, so it may take twice a collective's budget.
             variant.budget.gpu.multiprocessors *= 2;
             Ok(variant)
@@ -123,6 +124,13 @@ fn work(batch: Batch) -> Option<(Chunks, Work)> {
     let (rows, row_bytes) = (chunks.each, batch.row_bytes());
     Some((
         chunks,
-        Work { rows, row_bytes, width: ALONE_WIDTH, fan_in: ALONE_WIDTH, least_slots: 1 },
+        Work {
+            rows,
+            row_bytes,
+            width: ALONE_WIDTH,
+            fan_in: ALONE_WIDTH,
+            least_slots: 1,
+            waits: false,
+        },
     ))
 }

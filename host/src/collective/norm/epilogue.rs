@@ -103,7 +103,7 @@ impl<'a> Epilogue<'a> {
             weight: start(self.weight),
             bias: self.bias.map_or(Global::new(0), start),
             count: (input.bytes / row_bytes) as u64,
-            chunks: Chunks { total: 0, each: 0, parity: 0 },
+            chunks: Chunks { total: 0, each: 0 },
             row_bytes: row_bytes as u32,
             columns: 0,
             loads: 0,
@@ -131,6 +131,11 @@ impl Batch {
 
     pub fn row_bytes(self) -> u32 {
         self.rows.row_bytes
+    }
+
+    /// Whether the kernels for a decoding step take its type and its epilogue.
+    pub fn suits_small(self) -> bool {
+        self.rows.dtype == FloatType::Bf16 && self.rows.bias.is_null()
     }
 
     /// The batch that normalises the output in place, after a plain all-reduce into it.

@@ -1,10 +1,11 @@
 //! The all-reduce with residual add and RMSNorm.
 //!
-//! A sum through the Lamport buffers of one machine is *fused*: one kernel does both. Any other
-//! reduction is a plain all-reduce, followed by the norm alone.
+//! A sum on one machine is *fused*, through the Lamport buffers or [over channels](over_channels):
+//! one kernel does both. Any other reduction is a plain all-reduce, followed by the norm alone.
 
 mod alone;
 mod epilogue;
+mod over_channels;
 
 use rankfold_kernels::catalog;
 use rankfold_kernels::norm::{Args, Rows};
@@ -18,7 +19,7 @@ pub(crate) use epilogue::Epilogue;
 use super::kernels::{Variant, Variants};
 use super::operands::Operands;
 use super::{AllReduce, Call, Collective, Kind, Launcher, Rank, Signature};
-use crate::plan::norm::{self, Work};
+use crate::plan::norm::{self, Geometry, Work};
 use crate::plan::{AllReduceRequest, Pattern, Plan, Protocol, lamport};
 use crate::runtime::Region;
 use crate::transport::Layout;
@@ -32,6 +33,8 @@ pub(crate) struct AllReduceRmsNorm<'a> {
 /// A fused kernel family at work on some rows.
 struct Fused<'r> {
     variants: &'r Variants<Args>,
+    /// For a call with a cluster for each row.
+    small: Option<&'r Variant<Args>>,
     batch: Batch,
     pattern: Pattern,
 }
@@ -43,8 +46,10 @@ impl Collective for AllReduceRmsNorm<'_> {
         let (batch, is_split) = (self.batch(operands), call.between.is_some());
         // In a Lamport buffer, a short row is padded.
         let bytes = 16 * u64::from(norm::columns(batch.row_bytes(), 1)) * batch.row_count();
-        let request =
-            AllReduceRequest { bytes, ..AllReduce(self.reduction).request(rank, operands) };
+        let request = AllReduceRequest {
+            bytes,
+            ..AllReduce(self.reduction).request(rank, call.topology(rank), operands)
+        };
         let plan = request.plan(&rank.rules, &rank.rules.all_reduce_rms_norm)?;
         if is_split && self.reduction.algorithm == Algorithm::OneShot {
             let expected = "another in the split form, such as two-shot or auto";
@@ -68,7 +73,7 @@ impl Collective for AllReduceRmsNorm<'_> {
 
     fn signature(&self, rank: &Rank, call: &Call<'_>, plan: Plan) -> Signature {
         let plain = AllReduce(self.reduction).signature(rank, call, plan);
-        let is_split = call.between.is_some() && self.is_fused(rank, plan);
+        let is_split = call.between.is_some();
         let kind = if is_split { Kind::SplitAllReduceRmsNorm } else { Kind::AllReduceRmsNorm };
         Signature { kind, details: self.epilogue.add_to(plain.details), ..plain }
     }
@@ -79,8 +84,19 @@ impl Collective for AllReduceRmsNorm<'_> {
         // SAFETY: planning has checked the buffers, and the caller vouches for the second half.
         unsafe {
             if !self.is_fused(rank, plan) {
-                AllReduce(self.reduction).enqueue(on, operands, plan, true)?;
-                return if is_split { Ok(()) } else { self.finish(on, call, plan) };
+                let may_fuse = plan.pattern == Pattern::TwoShot && !is_split;
+                let fused = over_channels::plan(on, operands, batch, plan.protocol);
+                let is_normalised = match fused.filter(|_| may_fuse) {
+                    Some(two_shot) => over_channels::launch(on, &two_shot, batch)?,
+                    None => {
+                        AllReduce(self.reduction).enqueue(on, operands, plan).map(|()| false)?
+                    }
+                };
+                return if is_split || is_normalised {
+                    Ok(())
+                } else {
+                    self.finish(on, call, plan)
+                };
             }
             if !is_split {
                 return Fused::whole(rank, batch, plan.pattern).launch(on);
@@ -90,7 +106,8 @@ impl Collective for AllReduceRmsNorm<'_> {
             let Some((_, _, rows)) = back.choose(rank)? else { return Ok(()) };
             let exchange = rank.kernels.get::<catalog::NormExchange>().pick(batch.is_whole);
             let shape = lamport::shape(exchange.budget, rows.chunks.each * rows.columns);
-            on.launch(exchange, shape, |comm| Args { comm, rows })
+            // The finishing kernel ends the round.
+            on.launch(exchange, shape, 0, |comm| Args { comm, rows })
         }
     }
 
@@ -137,11 +154,17 @@ impl AllReduceRmsNorm<'_> {
 impl<'r> Fused<'r> {
     /// The kernel that both exchanges and normalises.
     fn whole(rank: &'r Rank, batch: Batch, pattern: Pattern) -> Self {
-        let variants = match pattern {
-            Pattern::TwoShot => rank.kernels.get::<catalog::NormTwoShot>(),
-            _ => rank.kernels.get::<catalog::NormOneShot>(),
+        let kernels = &rank.kernels;
+        let (variants, small) = match pattern {
+            Pattern::TwoShot => {
+                (kernels.get::<catalog::NormTwoShot>(), kernels.get::<catalog::SmallNormTwoShot>())
+            }
+            _ => {
+                (kernels.get::<catalog::NormOneShot>(), kernels.get::<catalog::SmallNormOneShot>())
+            }
         };
-        Self { variants, batch, pattern }
+        let may_be_small = batch.suits_small() && rank.device_comm.multicast.is_null();
+        Self { variants, small: small.exact.as_ref().filter(|_| may_be_small), batch, pattern }
     }
 
     fn check(&self, rank: &Rank) -> Result<()> {
@@ -155,7 +178,7 @@ impl<'r> Fused<'r> {
     unsafe fn launch(&self, on: &Launcher<'_>) -> Result<()> {
         let Some((variant, shape, rows)) = self.choose(on.rank)? else { return Ok(()) };
         // SAFETY: the checked batch and its geometry meet the conditions of `Args`.
-        unsafe { on.launch(variant, shape, |comm| Args { comm, rows }) }
+        unsafe { on.launch(variant, shape, rows.chunks.count(), |comm| Args { comm, rows }) }
     }
 
     /// There is nothing to launch for no rows.
@@ -164,7 +187,12 @@ impl<'r> Fused<'r> {
         let (exact, general) = (self.exact(), self.variants.general());
         let (geometry, is_exact) =
             work.choose(exact.map(|exact| exact.budget), general.budget, self.batch.is_whole)?;
-        let variant = exact.filter(|_| is_exact).unwrap_or(general);
+        let Geometry { grid, block, cluster, loads, shared_bytes, .. } = geometry;
+        let small = self.small.filter(|small| {
+            (u64::from(grid / cluster), loads) == (chunks.total, 1)
+                && grid / cluster <= small.budget.max_clusters(block, shared_bytes, cluster)
+        });
+        let variant = small.or(exact).filter(|_| is_exact).unwrap_or(general);
         Ok(Some((variant, geometry.shape(), self.batch.rows(chunks, work.width, geometry))))
     }
 
@@ -174,7 +202,10 @@ impl<'r> Fused<'r> {
         let (width, fan_in) = (rank.topology.width(self.pattern), rank.topology.world);
         Ok((self.batch.row_count() > 0).then(|| {
             let chunks = Chunks::new(self.batch.row_count(), limit, 1);
-            (chunks, Work { rows: chunks.each, row_bytes, width, fan_in, least_slots: 1 })
+            (
+                chunks,
+                Work { rows: chunks.each, row_bytes, width, fan_in, least_slots: 1, waits: true },
+            )
         }))
     }
 
@@ -188,7 +219,7 @@ impl<'r> Fused<'r> {
 fn split(rank: &Rank, batch: Batch) -> Result<(Fused<'_>, Fused<'_>)> {
     let (pattern, variants) = (Pattern::TwoShot, rank.kernels.get::<catalog::NormFinish>());
     let (front, batch) = batch.split_off_last(chunk_rows(rank, batch, pattern)?.into());
-    Ok((Fused::whole(rank, front, pattern), Fused { variants, batch, pattern }))
+    Ok((Fused::whole(rank, front, pattern), Fused { variants, small: None, batch, pattern }))
 }
 
 /// The rows of the largest chunk. Like the plan, it is the same on every rank.

@@ -3,17 +3,17 @@
 #[doc(hidden)]
 pub mod rules;
 
-use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 use std::str::FromStr;
 use std::sync::LazyLock;
-use std::{fmt, io};
+use std::{fmt, fs, io};
 
 use rankfold_kernels::protocol::device_comm::MAX_WORLD;
 use serde::Deserialize;
 
-use crate::{Error, Link, Result};
+use super::Topology;
+use crate::{Error, Result};
 use rules::Rules;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -48,9 +48,10 @@ struct Header {
     rankfold_tuning: u32,
 }
 
+/// Version 2 added only what may be absent.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Version1 {
+struct File {
     #[serde(rename = "rankfold_tuning")]
     _version: u32,
     groups: Vec<Rules>,
@@ -58,13 +59,13 @@ struct Version1 {
 
 impl Tuning {
     /// The version of the text that this release writes. It reads every earlier one too.
-    pub const FORMAT_VERSION: u32 = 1;
+    pub const FORMAT_VERSION: u32 = 2;
 
     /// Reads a table from a file of up to 1 MiB.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let (path, mut text) = (path.as_ref(), Vec::new());
         let mut read = || {
-            File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut text)?;
+            fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut text)?;
             if text.len() as u64 > MAX_FILE_BYTES {
                 return Err(io::Error::other("it is larger than 1 MiB"));
             }
@@ -74,9 +75,9 @@ impl Tuning {
         table.map_err(|cause| Error::BadTuning { cause: format!("{}: {cause}", path.display()) })
     }
 
-    pub(crate) fn rules(&self, link: Link, ranks_share_a_gpu: bool, world: usize) -> &Rules {
+    pub(crate) fn rules(&self, topology: Topology) -> &Rules {
         let mut groups = self.groups.iter().chain(&BUILT_IN.groups);
-        let found = groups.find(|rules| rules.scope.covers(link, ranks_share_a_gpu, world));
+        let found = groups.find(|rules| rules.scope.covers(topology));
         found.expect("the built-in table covers every group")
     }
 
@@ -94,10 +95,12 @@ impl Tuning {
         let text = &*text;
         let describe = |error: serde_json::Error| error.to_string();
         let Header { rankfold_tuning: version } = serde_json::from_str(text).map_err(describe)?;
-        if version != Self::FORMAT_VERSION {
-            return Err(format!("it has version {version}, but this release reads version 1"));
+        if !(1..=Self::FORMAT_VERSION).contains(&version) {
+            return Err(format!(
+                "it has version {version}, but this release reads versions 1 and 2"
+            ));
         }
-        let Version1 { groups, .. } = serde_json::from_str(text).map_err(describe)?;
+        let File { groups, .. } = serde_json::from_str(text).map_err(describe)?;
         for [fewest, most] in groups.iter().map(|rules| rules.scope.ranks) {
             if !(1 <= fewest && fewest <= most && most <= MAX_WORLD) {
                 return Err(format!("`ranks` is [{fewest}, {most}], but must rise within 1 to 64"));
@@ -137,15 +140,18 @@ impl fmt::Display for Tuning {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Link;
+    use crate::transport::Layout;
 
     #[test]
     fn the_built_in_table_covers_every_group_and_prints_as_its_file() {
         assert_eq!(BUILT_IN.to_string(), include_str!("built_in.json"));
-        for (link, share) in
-            [Link::Peer, Link::Host].into_iter().flat_map(|l| [(l, false), (l, true)])
-        {
-            for world in 1..=MAX_WORLD {
-                assert!(BUILT_IN.rules(link, share, world).scope.covers(link, share, world));
+        for (link, is_pcie) in [(Link::Peer, false), (Link::Peer, true), (Link::Host, false)] {
+            for (world, max_ranks_per_gpu) in (1..=64).flat_map(|world| [(world, 1), (world, 2)]) {
+                let (layout, max_blocks) = (Layout::new(32 << 20, world as usize), u32::MAX);
+                let topology =
+                    Topology { world, layout, max_ranks_per_gpu, link, is_pcie, max_blocks };
+                assert!(BUILT_IN.rules(topology).scope.covers(topology));
             }
         }
     }

@@ -5,8 +5,11 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::Link;
 use crate::plan::Pattern::{OneShot, TwoShot};
-use crate::plan::Plan;
 use crate::plan::Protocol::{Lamport, Pull, Push, ZeroCopy};
+use crate::plan::{Plan, Topology};
+
+/// Past this, a block is slower through the Lamport buffers than over a channel.
+const LAMPORT_BYTES_PER_BLOCK: u64 = 64 << 10;
 
 /// A plan, after its name in the file.
 pub type Choice<P> = (&'static str, P);
@@ -30,7 +33,7 @@ pub const REGISTERED: &[Choice<Option<Plan>>] = &[
 
 /// Those for all-gather, reduce-scatter and broadcast.
 pub const ALL_GATHER: &[Choice<Plan>] =
-    &[("mailbox", OneShot.by(Lamport)), ("channels", OneShot.by(Push))];
+    &[("mailbox", OneShot.by(Lamport)), ("channels", OneShot.by(Push)), ("pull", OneShot.by(Pull))];
 
 /// The groups that some [`Rules`] are for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,6 +41,9 @@ pub const ALL_GATHER: &[Choice<Plan>] =
 pub struct Scope {
     #[serde(with = "LinkName")]
     pub link: Link,
+    /// Whether the peers are on PCIe. If absent, the rules hold either way.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pcie: Option<bool>,
     pub ranks_share_a_gpu: bool,
     /// The fewest and the most.
     pub ranks: [usize; 2],
@@ -57,15 +63,16 @@ pub struct Rules {
     pub scope: Scope,
     #[serde(deserialize_with = "all_reduce")]
     pub all_reduce: Thresholds<Plan>,
-    /// A plan over channels is followed by a norm of its own.
     #[serde(deserialize_with = "all_reduce")]
     pub all_reduce_rms_norm: Thresholds<Plan>,
     #[serde(deserialize_with = "registered")]
     pub registered: Thresholds<Option<Plan>>,
-    /// By the size of one rank's part. Reduce-scatter follows it too, and broadcast by its whole
-    /// size.
+    /// By the size of one rank's part. Reduce-scatter follows it too.
     #[serde(deserialize_with = "all_gather")]
     pub all_gather: Thresholds<Plan>,
+    /// If absent, it follows `all_gather`.
+    #[serde(default, deserialize_with = "broadcast", skip_serializing_if = "Option::is_none")]
+    pub broadcast: Option<Thresholds<Plan>>,
 }
 
 /// Each choice with the size in bytes from which it is taken. The sizes rise from 0.
@@ -73,9 +80,22 @@ pub struct Rules {
 pub struct Thresholds<P>(Vec<(u64, Choice<P>)>);
 
 impl Scope {
-    pub fn covers(self, link: Link, ranks_share_a_gpu: bool, world: usize) -> bool {
-        (self.link, self.ranks_share_a_gpu) == (link, ranks_share_a_gpu)
-            && (self.ranks[0]..=self.ranks[1]).contains(&world)
+    pub(crate) fn covers(self, topology: Topology) -> bool {
+        (self.link, self.ranks_share_a_gpu) == (topology.link, topology.max_ranks_per_gpu > 1)
+            && self.pcie.is_none_or(|pcie| pcie == topology.is_pcie)
+            && (self.ranks[0]..=self.ranks[1]).contains(&(topology.world as usize))
+    }
+}
+
+impl Thresholds<Plan> {
+    /// [`at`](Self::at) for a call that may take only that many blocks.
+    #[inline]
+    pub(crate) fn within(&self, bytes: u64, max_blocks: u32) -> Plan {
+        let plan = self.at(bytes);
+        if plan.protocol != Lamport || bytes <= LAMPORT_BYTES_PER_BLOCK * u64::from(max_blocks) {
+            return plan;
+        }
+        self.at(u64::MAX)
     }
 }
 
@@ -122,6 +142,10 @@ fn all_reduce<'de, D: Deserializer<'de>>(from: D) -> Result<Thresholds<Plan>, D:
 
 fn registered<'de, D: Deserializer<'de>>(from: D) -> Result<Thresholds<Option<Plan>>, D::Error> {
     Thresholds::read(from, REGISTERED)
+}
+
+fn broadcast<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Thresholds<Plan>>, D::Error> {
+    all_gather(from).map(Some)
 }
 
 fn all_gather<'de, D: Deserializer<'de>>(from: D) -> Result<Thresholds<Plan>, D::Error> {

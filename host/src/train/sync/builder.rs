@@ -20,11 +20,13 @@ pub struct GradientSyncBuilder {
     compression: Compression,
     error_feedback: Option<bool>,
     bucket_bytes: usize,
+    max_blocks: usize,
 }
 
 impl Default for GradientSyncBuilder {
     fn default() -> Self {
-        Self { compression: Compression::None, error_feedback: None, bucket_bytes: 25 << 20 }
+        let (bucket_bytes, max_blocks) = (25 << 20, GradientSync::DEFAULT_MAX_BLOCKS);
+        Self { compression: Compression::None, error_feedback: None, bucket_bytes, max_blocks }
     }
 }
 
@@ -47,11 +49,22 @@ impl GradientSyncBuilder {
         Self { bucket_bytes, ..self }
     }
 
+    /// The most blocks that exchange a bucket, within the communicator's [own
+    /// limit](crate::CommunicatorBuilder::max_blocks). The [default](GradientSync::DEFAULT_MAX_BLOCKS)
+    /// leaves most multiprocessors to the backward pass.
+    pub fn max_blocks(self, max_blocks: usize) -> Self {
+        Self { max_blocks, ..self }
+    }
+
     /// Makes this rank's synchronisation of the tensors of `gradients`, whose offsets it does not
     /// use. Their queue is the communicator's, or another on its device that no other rank uses.
     /// That takes a second of the GPU's hardware queues. Waits for both.
     pub fn build<T>(&self, comm: &Communicator, gradients: &BucketPlan<T>) -> Result<GradientSync> {
         let (given, has_residual) = (&gradients.list, self.compression.check(self.error_feedback)?);
+        if self.max_blocks == 0 {
+            return Err(Error::invalid("max_blocks", 0, "1 or more"));
+        }
+        let max_blocks = self.max_blocks.try_into().unwrap_or(u32::MAX);
         comm.check_companion("gradients", &given.queue)?;
         given.queue.synchronize_for_setup()?;
         let bytes: Vec<_> = given.lens().map(|len| len * given.dtype.bytes()).collect();
@@ -66,7 +79,8 @@ impl GradientSyncBuilder {
             buckets.push(Bucket { tensors: members, place: start..len });
         }
         let list = Arc::new(TensorList::new(&given.queue, given.dtype, tensors, len)?);
-        let exchange = Exchange::new(comm, &list, buckets, self.compression, has_residual)?;
+        let exchange =
+            Exchange::new(comm, &list, buckets, self.compression, has_residual, max_blocks)?;
         let elementwise = Elementwise::new(&list.queue)?;
         // The exchange's memory is ready only in the order of its own queue.
         comm.queue().synchronize()?;

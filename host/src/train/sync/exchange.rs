@@ -28,8 +28,9 @@ pub(super) struct Exchange {
     pub buckets: Vec<Bucket>,
     pub packed: Buffer<u8>,
     pub residual: Option<Residual>,
-    /// A digest of the tensors, the buckets and the compression, which every call compares.
+    /// A digest of the tensors, the buckets and the settings, which every call compares.
     context: u32,
+    max_blocks: u32,
     commit: Commit,
     /// Of `packed`.
     dtype: FloatType,
@@ -54,6 +55,7 @@ impl Exchange {
         buckets: Vec<Bucket>,
         compression: Compression,
         has_residual: bool,
+        max_blocks: u32,
     ) -> Result<Self> {
         let queue = comm.queue();
         let own = if has_residual { FloatType::F32 } else { list.dtype };
@@ -90,10 +92,17 @@ impl Exchange {
         let residual = || -> Result<_> { Ok(Residual { current: zeros()?, next: zeros()? }) };
         let residual = has_residual.then(residual).transpose()?;
         let firsts: Vec<_> = buckets.iter().map(|bucket| bucket.tensors.start).collect();
-        let layout = (list.dtype, Vec::from_iter(list.lens()), firsts, compression, has_residual);
+        let layout = (
+            list.dtype,
+            Vec::from_iter(list.lens()),
+            firsts,
+            compression,
+            has_residual,
+            max_blocks,
+        );
         let context = crc32fast::hash(format!("{layout:?}").as_bytes());
         let commit = Commit::new(queue)?;
-        Ok(Self { buckets, packed, residual, context, commit, dtype, method })
+        Ok(Self { buckets, packed, residual, context, max_blocks, commit, dtype, method })
     }
 
     pub fn flat(&self) -> Flat {
@@ -136,9 +145,13 @@ impl Exchange {
             self.commit.copy(from.region, to.0.region)?;
         }
         match &mut self.method {
-            Method::Gather(gather) => {
-                gather.average(comm, (number, context), bucket, values.cast(), residual)
-            }
+            Method::Gather(gather) => gather.average(
+                comm,
+                (number, context, self.max_blocks),
+                bucket,
+                values.cast(),
+                residual,
+            ),
             Method::Reduce { reduction, format, feedback } => {
                 if let Some((residual, format)) = residual.zip(*format) {
                     feed_back(feedback, values.0.cast(), residual, format)?;
@@ -146,7 +159,7 @@ impl Exchange {
                 let (values, data_type) = (values.0.region, DataType::from(self.dtype));
                 let kind = AllReduce(*reduction);
                 let call = collective::Call::new(&kind, values, values, data_type);
-                comm.submit(&collective::Call { context, ..call })
+                comm.submit(&collective::Call { context, max_blocks: self.max_blocks, ..call })
             }
         }
     }

@@ -76,12 +76,12 @@ impl Gather {
         4 * self.codec.message(bucket).stride()
     }
 
-    /// `values` is the packed `bucket`, which has this `number` and is not empty. `context` goes
-    /// into the call's signature.
+    /// `values` is the packed `bucket`, which has this `number` and is not empty. `context` and
+    /// `max_blocks` are those of its call.
     pub fn average(
         &mut self,
         comm: &mut Communicator,
-        (number, context): (usize, u32),
+        (number, context, max_blocks): (usize, u32, u32),
         bucket: &Bucket,
         mut values: ViewMut<'_, f32>,
         residual: Option<ViewMut<'_, f32>>,
@@ -107,7 +107,7 @@ impl Gather {
 
         let all = self.messages.slice(..world * message.stride())?;
         let own = all.slice(comm.rank() * message.stride()..)?.slice(..message.stride())?;
-        comm.submit(&Call { context, ..Call::typed(&AllGather, own, all) })?;
+        comm.submit(&Call { context, max_blocks, ..Call::typed(&AllGather, own, all) })?;
 
         let (codes, floats) = message.split((&mut self.messages).into())?;
         let sources = Sources { stride_bytes: 4 * message.stride() as u64, count: world as u32 };

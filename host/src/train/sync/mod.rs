@@ -71,6 +71,9 @@ struct Epoch {
 }
 
 impl GradientSync {
+    /// See [`GradientSyncBuilder::max_blocks`].
+    pub const DEFAULT_MAX_BLOCKS: usize = 16;
+
     /// The default settings.
     pub fn builder() -> GradientSyncBuilder {
         GradientSyncBuilder::default()

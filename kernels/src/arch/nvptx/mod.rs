@@ -10,9 +10,9 @@ use crate::Pack;
 use arithmetic::compute;
 pub use arithmetic::*;
 
-/// Failed polls between two looks at the clock, which would otherwise lengthen every short wait.
-/// A power of two.
-pub const POLLS_PER_CLOCK_READ: u32 = 1024;
+/// Failed polls between two looks at the clock and at the host's memory: a few milliseconds. Every
+/// waiting warp looks, and those reads cross PCIe.
+pub const POLLS_PER_CLOCK_READ: u32 = 8192;
 
 /// Whether the target has clusters, multicast and programmatic dependent launch.
 const IS_HOPPER: bool = cfg!(target_feature = "sm_90");
@@ -51,6 +51,19 @@ fn panic(_: &core::panic::PanicInfo<'_>) -> ! {
 pub fn no_unroll() {
     // SAFETY: it is no instruction.
     unsafe { asm!(".pragma \"nounroll\";") }
+}
+
+/// Has `value` worked out here, where `ptxas` would put that off until its first use. For one value in
+/// 2³², it prefetches `address`.
+#[inline(always)]
+pub fn compute_now(value: u32, address: u64) {
+    // SAFETY: a prefetch is not an access.
+    unsafe {
+        asm!(
+            "{{ .reg .pred p; setp.eq.u32 p, {}, 0x7F4A7C15; @p prefetch.global.L2 [{}]; }}",
+            in(reg32) value, in(reg64) address,
+        );
+    }
 }
 
 /// Defines the PTX entry `$name`.
@@ -420,6 +433,17 @@ impl Core<'_> {
             // SAFETY: the caller brings the whole cluster.
             unsafe {
                 cluster_arrive();
+                cluster_wait();
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub unsafe fn publish_mbarriers(self) {
+        if IS_HOPPER {
+            // SAFETY: the caller brings the whole cluster.
+            unsafe {
+                asm!("fence.mbarrier_init.release.cluster;", "barrier.cluster.arrive.relaxed;");
                 cluster_wait();
             }
         }

@@ -1,5 +1,4 @@
-//! The collectives that are a list of hops over [channels](crate::protocol::channel): ring, tree,
-//! all-gather, reduce-scatter and broadcast.
+//! The all-reduces that are a list of hops over [channels](crate::protocol::channel): ring and tree.
 //!
 //! A *hop* takes a chunk from the input or from slots of the inbox, folds or copies it, and gives
 //! it to the output and to some peers. `routes` says which hops a rank makes, and this file makes
@@ -30,13 +29,11 @@ pub struct Args {
     pub schedule: Schedule,
     pub input: Global<u8>,
     pub output: Global<u8>,
-    /// Of the whole message, or of one rank's part where the buffers' sizes differ.
     pub bytes: u64,
-    /// Of a share, where the route cuts the message up.
+    /// Of a ring's share.
     pub share_bytes: u64,
     pub route: Route,
-    /// The root's rank for a broadcast, the group size for a tree, or the number of elements modulo
-    /// the world size for a ring.
+    /// The group size for a tree, or the number of elements modulo the world size for a ring.
     pub parameter: u32,
     pub dtype: FloatType,
     pub op: ReduceOp,
@@ -69,48 +66,31 @@ struct Hop {
     to: Targets,
 }
 
-/// The ranks `first`, `first + stride`, … below `end`, less those in `except`.
+/// The ranks `first`, `first + stride`, … below `end`.
 #[derive(Clone, Copy)]
 struct Targets {
     first: u32,
     end: u32,
     stride: u32,
-    except: [u32; 2],
-    /// Absent if it is the index that each has for this rank.
-    slot: Option<u32>,
+    slot: u32,
 }
 
 impl Kernel for Routed {
     type Args = Args;
     const MAX_REGISTERS: u32 = 128;
 
-    #[inline(always)]
-    unsafe fn run(t: Thread<'_>, args: &Args) {
-        // SAFETY: the launch meets the conditions of `Args`.
-        unsafe {
-            launch::run::<false>(
-                t,
-                &args.comm,
-                #[inline(always)]
-                |t| args.schedule.run(t, &args.comm, args),
-            )
-        }
-    }
+    launch::run_fn!(false, |t, args| args.schedule.run(t, &args.comm, &mut &*args));
 }
 
-impl Program for Args {
+impl Program for &Args {
     #[inline(always)]
-    fn depth(&self) -> u32 {
-        self.extent().0
-    }
-
-    #[inline(always)]
-    unsafe fn step(&self, t: Thread<'_>, step: Step<'_>) {
+    unsafe fn step(&mut self, t: Thread<'_>, step: Step<'_>) {
         let chunk = self.schedule.chunk;
         // A ring's hops are numbered by their lag, and are slow to work out for nothing.
         let is_idle = |index| self.route == Route::RING && step.chunk(index).is_none();
-        for hop in
-            (0..self.extent().1).filter(|&index| !is_idle(index)).map(|index| self.hop(index))
+        for hop in (0..=self.route.depth(self.comm.world))
+            .filter(|&index| !is_idle(index))
+            .map(|index| self.hop(index))
         {
             let Some(first) = step.chunk(hop.lag) else { continue };
             for start in strided(t.index(), chunk, BATCH as u32 * t.block_size()) {
@@ -125,7 +105,7 @@ impl Args {
     /// Makes a hop for the chunk from unit `first` on, for this thread's packs from `start` on.
     #[inline(always)]
     unsafe fn make(&self, t: Thread<'_>, step: Step<'_>, hop: &Hop, first: u64, start: u32) {
-        let Self { ref comm, schedule: Schedule { chunk, .. }, dtype, op, .. } = *self;
+        let Self { schedule: Schedule { chunk, .. }, dtype, op, .. } = *self;
         let pack = |k: usize| start + k as u32 * t.block_size();
         let mut units = [hop.unit(0); BATCH];
         unroll!(k < BATCH => {
@@ -147,7 +127,7 @@ impl Args {
                 let slot = hop.first_slot + source - u32::from(source > hop.own);
                 unroll!(k < BATCH => {
                     if source == hop.own {
-                        packs[k] = within(self.input, hop.input_offset, units[k]).load_any(t, 0);
+                        packs[k] = within(self.input, hop.input_offset, units[k]).load::<false>(t, 0);
                     } else if units[k].reaches(0) {
                         packs[k] = t.load(place(step.inbox(), slot, k));
                     }
@@ -163,17 +143,16 @@ impl Args {
                     packs[k] = dtype.narrow(op.finish(folded[k], dtype, hop.covers));
                 }
             });
-            let Targets { first, end, stride, except, slot } = hop.to;
+            let Targets { first, end, stride, slot } = hop.to;
             for rank in strided(first, end, stride) {
                 unroll!(k < BATCH => {
-                    if (rank != except[0]) & (rank != except[1]) & units[k].reaches(0) {
-                        let slot = slot.unwrap_or(comm.own_index_at(rank));
+                    if units[k].reaches(0) {
                         t.store(place(step.outbox(rank), slot, k), packs[k]);
                     }
                 });
             }
             if let Some(offset) = hop.output_offset {
-                unroll!(k < BATCH => { within(self.output, offset, units[k]).store_any(t, 0, packs[k]) });
+                unroll!(k < BATCH => { within(self.output, offset, units[k]).store::<false>(t, 0, packs[k]) });
             }
         }
     }
@@ -205,10 +184,10 @@ impl Hop {
 }
 
 impl Targets {
-    const NONE: Self = Self { first: 0, end: 0, stride: 1, except: [NOBODY; 2], slot: None };
+    const NONE: Self = Self { first: 0, end: 0, stride: 1, slot: 0 };
 
     #[inline(always)]
-    fn one(rank: u32, slot: Option<u32>) -> Self {
+    fn one(rank: u32, slot: u32) -> Self {
         Self { first: rank, end: rank + 1, slot, ..Self::NONE }
     }
 }

@@ -22,8 +22,8 @@ pub fn patient() -> CommunicatorBuilder {
 
 pub fn queue(backend: Backend, me: &Child) -> Queue {
     let device = match backend {
-        Backend::Gpu => Device::cuda(me.rank % Device::cuda_count().unwrap()).unwrap(),
         Backend::Emulator(_, schedule) => Backend::Emulator(me.rank as u64, schedule).device(),
+        _ => Device::cuda(me.rank % Device::cuda_count().unwrap()).unwrap(),
     };
     Queue::new(&device).unwrap()
 }

@@ -52,7 +52,7 @@ impl Group {
             Backend::Emulator(seed, schedule) => {
                 Backend::Emulator(seed - seed % 12 + seed % 4, schedule)
             }
-            Backend::Gpu => backend,
+            _ => backend,
         };
         let comms = builder.for_devices(&backend.devices(world)).unwrap();
         let queue = |comm: &Communicator| match how {

@@ -3,7 +3,6 @@
 use rankfold::bf16;
 
 pub(super) const HIDDENS: [usize; 2] = [4096, 8192];
-pub(super) const TOKENS: [usize; 6] = [1, 8, 32, 128, 512, 2048];
 pub(super) const MAX_LEN: usize = 2048 * 8192;
 /// Odd calls read their input this far on, so data left over from the call before fails the check.
 pub(super) const SHIFT: usize = 8192;
@@ -28,6 +27,11 @@ impl Inputs {
         let mut values = |len| (0..len).map(|_| bf16::from_f32(2.0 * rng.f32() - 1.0)).collect();
         let ranks = (0..world).map(|_| values(MAX_LEN + SHIFT)).collect();
         Self { ranks, residual: values(MAX_LEN + SHIFT), weight: values(HIDDENS[1]) }
+    }
+
+    /// A rank's values, over and over.
+    pub fn repeated(&self, rank: usize, len: usize) -> Vec<bf16> {
+        self.ranks[rank].iter().copied().cycle().take(len).collect()
     }
 
     pub fn expected(&self, world: usize) -> Expected {
@@ -73,6 +77,14 @@ impl Inputs {
         };
         output.chunks(hidden).zip(residual.chunks(hidden)).map(row).sum()
     }
+}
+
+/// For a library that rounds after every hop, or adds in another order.
+pub(super) fn count_far(actual: &[bf16], expected: &[bf16]) -> usize {
+    let is_near = |(a, e): &(&bf16, &bf16)| {
+        (a.to_f32() - e.to_f32()).abs() <= (1.0 + e.to_f32().abs()) / 16.0
+    };
+    actual.len().min(expected.len()) - actual.iter().zip(expected).filter(is_near).count()
 }
 
 pub(super) fn count_different(actual: &[bf16], expected: &[bf16]) -> usize {

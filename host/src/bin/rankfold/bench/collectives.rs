@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 
-use super::cases::{HIDDENS, TOKENS};
+use super::cases::HIDDENS;
+use super::nccl::Collective;
 use super::report::{Report, Row};
-use super::rig::{Call, Case, Rig};
+use super::rig::{Call, Case, Rig, Timing};
 use rankfold::{Algorithm, Codec, Link, Op, Reduction};
 
 pub(super) const AUTO: Reduction = Op::Sum.using(Algorithm::Auto);
@@ -15,12 +16,13 @@ type Way = (&'static str, &'static str, Call);
 const PLAIN: &str = "allreduce";
 const NORM: &str = "allreduce_residual_rmsnorm";
 
-const ALL_REDUCES: [Way; 11] = [
+const ALL_REDUCES: [Way; 12] = [
     (PLAIN, "oneshot", Call::AllReduce(AUTO.using(Algorithm::OneShot))),
     (PLAIN, "twoshot", Call::AllReduce(AUTO.using(Algorithm::TwoShot))),
     (PLAIN, "raw", Call::AllReduce(AUTO.encoded(Codec::Raw))),
     (PLAIN, "pull", Call::AllReduce(AUTO.using(Algorithm::Pull))),
     (PLAIN, "auto", Call::AllReduce(AUTO)),
+    (PLAIN, "nccl", Call::Nccl(Collective::AllReduce)),
     (PLAIN, "zero_copy", Call::ZeroCopy),
     (NORM, "oneshot", Call::Fused(AUTO.using(Algorithm::OneShot))),
     (NORM, "twoshot", Call::Fused(AUTO.using(Algorithm::TwoShot))),
@@ -29,42 +31,62 @@ const ALL_REDUCES: [Way; 11] = [
     (NORM, "split", Call::Split),
 ];
 
-const OTHERS: [Way; 5] = [
+const OTHERS: [Way; 8] = [
     (PLAIN, "ring", Call::Ring),
     (PLAIN, "tree", Call::Tree),
     ("allgather", "auto", Call::AllGather),
+    ("allgather", "nccl", Call::Nccl(Collective::AllGather)),
     ("reducescatter", "auto", Call::ReduceScatter),
+    ("reducescatter", "nccl", Call::Nccl(Collective::ReduceScatter)),
     ("broadcast", "auto", Call::Broadcast),
+    ("broadcast", "nccl", Call::Nccl(Collective::Broadcast)),
 ];
 
 /// The cases of the peers' benchmark.
-pub(super) fn all_reduces(rig: &mut Rig<'_>, report: &mut Report) -> Result<()> {
-    HIDDENS.into_iter().try_for_each(|hidden| table(rig, &ALL_REDUCES, &TOKENS, hidden, report))
+pub(super) fn all_reduces(
+    rig: &mut Rig<'_>,
+    tokens: &[usize],
+    timing: Timing,
+    report: &mut Report,
+) -> Result<()> {
+    HIDDENS
+        .into_iter()
+        .try_for_each(|hidden| table(rig, &ALL_REDUCES, tokens, (hidden, timing), report))
 }
 
-pub(super) fn others(rig: &mut Rig<'_>, report: &mut Report) -> Result<()> {
-    table(rig, &[("barrier", "auto", Call::Barrier)], &[0], 0, report)?;
-    table(rig, &OTHERS, &TOKENS, HIDDENS[0], report)
+pub(super) fn others(
+    rig: &mut Rig<'_>,
+    tokens: &[usize],
+    timing: Timing,
+    report: &mut Report,
+) -> Result<()> {
+    table(rig, &[("barrier", "auto", Call::Barrier)], &[0], (0, timing), report)?;
+    table(rig, &OTHERS, tokens, (HIDDENS[0], timing), report)
 }
 
 fn table(
     rig: &mut Rig<'_>,
     ways: &[Way],
     tokens: &[usize],
-    hidden: usize,
+    (hidden, timing): (usize, Timing),
     report: &mut Report,
 ) -> Result<()> {
     let (world, is_over_host) =
         (rig.first_rank().world_size(), rig.first_rank().link() == Link::Host);
     for &tokens in tokens {
         for &(op, algo, call) in ways {
-            // Large messages would take minutes in a Lamport buffers in host memory, and no buffer
+            let is_compared = matches!(algo, "auto" | "nccl" | "zero_copy");
+            if (algo == "nccl" && !rig.has_nccl()) || (timing == Timing::BackToBack && !is_compared)
+            {
+                continue;
+            }
+            // Large messages would take minutes in Lamport buffers in host memory, and no buffer
             // is registered there.
-            if is_over_host && (call == Call::ZeroCopy || (tokens > 32 && algo != "auto")) {
+            if is_over_host && (call == Call::ZeroCopy || (tokens > 32 && !is_compared)) {
                 continue;
             }
             let op = format!("{op}{}", if is_over_host { "_host_link" } else { "" });
-            let (samples, wrong) = rig.measure(Case { call, tokens, hidden })?;
+            let (samples, wrong) = rig.measure(Case { call, tokens, hidden, timing })?;
             report.row(Row { op, algo: algo.into(), world, tokens, hidden, samples, wrong })?;
         }
     }

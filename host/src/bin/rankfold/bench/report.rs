@@ -8,12 +8,13 @@ use super::median;
 use crate::output::Output;
 use crate::say;
 
+const COLLECTIVE_COLUMNS: &[&str] =
+    &["peer", "op", "algo", "dtype", "world", "tokens", "hidden", "microseconds"];
+
 /// The benchmark's CSV files, each with its columns.
-const FILES: [(&str, &[&str]); 3] = [
-    (
-        "allreduce.csv",
-        &["peer", "op", "algo", "dtype", "world", "tokens", "hidden", "microseconds"],
-    ),
+const FILES: [(&str, &[&str]); 4] = [
+    ("allreduce.csv", COLLECTIVE_COLUMNS),
+    ("back_to_back.csv", COLLECTIVE_COLUMNS),
     (
         "single_gpu.csv",
         &["peer", "op", "variant", "timing", "elements", "microseconds", "gb_per_s"],
@@ -46,7 +47,9 @@ pub(super) struct SingleRow {
 pub(super) struct Report {
     /// Like `tables`, in the order of [`FILES`], unless there is no folder for them.
     files: Vec<Output>,
-    tables: [csv::Writer<Vec<u8>>; 3],
+    tables: [csv::Writer<Vec<u8>>; 4],
+    /// Whether the rows of the present table go to the second file.
+    is_back_to_back: bool,
     wrong_cases: usize,
 }
 
@@ -62,7 +65,7 @@ impl Report {
                 files.push(Output::prepare(&dir.join(name))?);
             }
         }
-        Ok(Self { files, tables, wrong_cases: 0 })
+        Ok(Self { files, tables, is_back_to_back: false, wrong_cases: 0 })
     }
 
     pub fn host_figure(&mut self, name: &str, value: f64, unit: &str) -> Result<()> {
@@ -71,7 +74,14 @@ impl Report {
         say(&format!("# host: {name} {value:.3} {unit}"))
     }
 
-    pub fn begin_table(&self, title: &str) -> Result<()> {
+    pub fn begin_back_to_back_table(&mut self, title: &str) -> Result<()> {
+        self.begin_table(&format!("{title}, back to back"))?;
+        self.is_back_to_back = true;
+        Ok(())
+    }
+
+    pub fn begin_table(&mut self, title: &str) -> Result<()> {
+        self.is_back_to_back = false;
         say(&format!(
             "#\n# bf16, {title}\n# {:>9} {:>6} {:>6} {:>9} {:>9} {:>7} {:>11} {:>11} {:>6}  op",
             "size(B)",
@@ -101,8 +111,10 @@ impl Report {
                 _ => (world - 1) as f64 / world as f64,
             };
         if wrong == 0 {
-            let ([collectives, ..], time) = (&mut self.tables, format!("{time:.2}"));
-            collectives.serialize(("rankfold", &op, &algo, "bf16", world, tokens, hidden, time))?;
+            let (table, time) =
+                (&mut self.tables[usize::from(self.is_back_to_back)], format!("{time:.2}"));
+            let (peer, algo) = if algo == "nccl" { ("nccl", "auto") } else { ("rankfold", &*algo) };
+            table.serialize((peer, &op, &algo, "bf16", world, tokens, hidden, time))?;
         } else {
             self.wrong_cases += 1;
         }
@@ -127,7 +139,7 @@ impl Report {
         let (time, spread) = median_and_spread(samples);
         let rate = bytes as f64 / time / 1e3;
         if wrong == 0 {
-            let ([_, single, _], time, rate) =
+            let ([.., single, _], time, rate) =
                 (&mut self.tables, format!("{time:.3}"), format!("{rate:.0}"));
             single.serialize(("rankfold", &op, "cold", "graph", len, time, rate))?;
         } else {

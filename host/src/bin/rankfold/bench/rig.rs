@@ -1,10 +1,17 @@
 //! A group with buffers, on which any collective can be timed and checked.
 
-use super::cases::{EPSILON, Expected, Inputs, MAX_LEN, SHIFT, count_different};
+use super::cases::{EPSILON, Expected, Inputs, MAX_LEN, SHIFT, count_different, count_far};
+use super::nccl::{self, Collective};
 use super::stopwatch::{REPLAYS, Stopwatch};
 use rankfold::internal::rules::Rules;
-use rankfold::internal::rules_of;
-use rankfold::{Buffer, Communicator, Graph, Link, Op, Reduction, Result, RmsNorm, bf16};
+use rankfold::internal::timing::nccl::Nccl;
+use rankfold::internal::{load, multiprocessors, rules_of};
+use rankfold::{
+    Buffer, Communicator, Function, Graph, Link, Op, Reduction, Result, RmsNorm, Shape, bf16,
+};
+use rankfold_kernels::Global;
+use rankfold_kernels::local::timing::Producer;
+use rankfold_kernels::span::Span;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Call {
@@ -19,6 +26,14 @@ pub(super) enum Call {
     ReduceScatter,
     Broadcast,
     Barrier,
+    Nccl(Collective),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Timing {
+    /// Each call follows an ordinary kernel that writes its input, whose time counts.
+    BehindProducer,
+    BackToBack,
 }
 
 /// The size is that of the larger buffer.
@@ -27,9 +42,11 @@ pub(super) struct Case {
     pub call: Call,
     pub tokens: usize,
     pub hidden: usize,
+    pub timing: Timing,
 }
 
 pub(super) struct Rig<'a> {
+    nccl: Option<nccl::Group>,
     ranks: Vec<Rank>,
     stopwatch: Stopwatch,
     inputs: &'a Inputs,
@@ -38,6 +55,9 @@ pub(super) struct Rig<'a> {
 
 struct Rank {
     comm: Communicator,
+    producer: Function<Span>,
+    /// Eight for each multiprocessor that falls to this rank.
+    max_producer_blocks: u32,
     /// Input and output: ordinary, then registered.
     buffers: [(Buffer<bf16>, Buffer<bf16>); 2],
     residual: Buffer<bf16>,
@@ -47,13 +67,16 @@ struct Rank {
 
 impl<'a> Rig<'a> {
     /// `comms` is a whole group.
-    pub fn new(comms: Vec<Communicator>, inputs: &'a Inputs) -> Result<Self> {
+    pub fn new(comms: Vec<Communicator>, inputs: &'a Inputs, nccl: Option<Nccl>) -> Result<Self> {
         let queues: Vec<_> = comms.iter().map(|comm| comm.queue().clone()).collect();
         let rank = |comm: Communicator| {
             let (queue, values) = (comm.queue(), &inputs.ranks[comm.rank()]);
             let mut registered = comm.registered_zeros(values.len())?;
             registered.write(values)?;
+            let sharing = queues.iter().filter(|other| other.device() == queue.device()).count();
             Ok(Rank {
+                producer: load::<Producer>(queue.device())?,
+                max_producer_blocks: 8 * multiprocessors(queue.device()) / sharing as u32,
                 buffers: [
                     (queue.upload(values)?, queue.zeros(MAX_LEN)?),
                     (registered, comm.registered_zeros(MAX_LEN)?),
@@ -65,6 +88,7 @@ impl<'a> Rig<'a> {
             })
         };
         Ok(Self {
+            nccl: nccl.map(|nccl| nccl::Group::new(nccl, &queues, None)).transpose()?,
             ranks: comms.into_iter().map(rank).collect::<Result<_>>()?,
             stopwatch: Stopwatch::new(&queues)?,
             inputs,
@@ -74,6 +98,10 @@ impl<'a> Rig<'a> {
 
     pub fn first_rank(&self) -> &Communicator {
         &self.ranks[0].comm
+    }
+
+    pub fn has_nccl(&self) -> bool {
+        self.nccl.is_some()
     }
 
     pub fn rules(&mut self) -> Rules {
@@ -93,7 +121,11 @@ impl<'a> Rig<'a> {
             Link::Peer => 2 * ((64 << 20) / all).clamp(5, 100),
             _ => 2 * ((1 << 20) / all).clamp(1, 100),
         };
-        let graphs = self.ranks.iter_mut().map(|rank| rank.capture(case, calls));
+        let nccl = self.nccl.as_ref();
+        if let (Call::Nccl(_), Some(group)) = (case.call, nccl) {
+            group.warm_up(|rank| self.ranks[rank].enqueue(case, 0, nccl))?;
+        }
+        let graphs = self.ranks.iter_mut().map(|rank| rank.capture(case, calls, nccl));
         let graphs = graphs.collect::<Result<Vec<_>>>()?;
         self.stopwatch.time(&graphs)?;
         let mut samples = Vec::new();
@@ -112,16 +144,22 @@ impl<'a> Rig<'a> {
         Ok((samples, self.count_wrong(case)?))
     }
 
-    fn count_wrong(&self, Case { call, tokens, hidden }: Case) -> Result<usize> {
+    fn count_wrong(&self, Case { call, tokens, hidden, .. }: Case) -> Result<usize> {
+        let adds_in_any_order =
+            matches!(call, Call::Nccl(Collective::AllReduce | Collective::ReduceScatter));
+        let (call, count) =
+            (call.ours(), if adds_in_any_order { count_far } else { count_different });
         let (len, world, Expected { sum, residual }) =
             (tokens * hidden, self.ranks.len(), &self.expected);
         let (part, inputs) = (len / world, &self.inputs.ranks[..world]);
         let read = |rank: &Rank| rank.buffers[call.buffers()].1.slice(..len)?.to_vec();
         let mut wrong = 0;
         let expected = match call {
-            Call::AllReduce(_) | Call::ZeroCopy | Call::ReduceScatter | Call::Barrier => {
-                sum[..len].to_vec()
-            }
+            Call::AllReduce(_)
+            | Call::ZeroCopy
+            | Call::ReduceScatter
+            | Call::Barrier
+            | Call::Nccl(_) => sum[..len].to_vec(),
             Call::Ring => self.inputs.ring(world, len),
             Call::Tree => self.inputs.tree(world, len),
             Call::AllGather => {
@@ -140,7 +178,7 @@ impl<'a> Rig<'a> {
             } else {
                 &expected
             };
-            wrong += count_different(&read(rank)?, own);
+            wrong += count(&read(rank)?, own);
             if call.has_norm() {
                 wrong += count_different(&rank.new_residual.slice(..len)?.to_vec()?, residual);
             }
@@ -150,6 +188,16 @@ impl<'a> Rig<'a> {
 }
 
 impl Call {
+    /// The call of ours that gives the same.
+    fn ours(self) -> Self {
+        match self {
+            Self::Nccl(Collective::AllGather) => Self::AllGather,
+            Self::Nccl(Collective::ReduceScatter) => Self::ReduceScatter,
+            Self::Nccl(Collective::Broadcast) => Self::Broadcast,
+            other => other,
+        }
+    }
+
     fn buffers(self) -> usize {
         (self == Self::ZeroCopy).into()
     }
@@ -160,15 +208,31 @@ impl Call {
 }
 
 impl Rank {
-    fn capture(&mut self, case: Case, calls: usize) -> Result<Graph> {
+    fn capture(&mut self, case: Case, calls: usize, nccl: Option<&nccl::Group>) -> Result<Graph> {
         let queue = self.comm.queue().clone();
-        queue.capture(|| (0..calls).try_for_each(|call| self.enqueue(case, call % 2 * SHIFT)))
+        let call = |shift| self.produce(case, shift).and_then(|()| self.enqueue(case, shift, nccl));
+        queue.capture(|| (0..calls).map(|call| call % 2 * SHIFT).try_for_each(call))
     }
 
-    fn enqueue(&mut self, Case { call, tokens, hidden }: Case, shift: usize) -> Result<()> {
+    fn produce(&self, Case { call, tokens, hidden, timing }: Case, shift: usize) -> Result<()> {
+        let parts = if call.ours() == Call::AllGather { self.comm.world_size() } else { 1 };
+        let len = tokens * hidden / parts;
+        let grid = (len.div_ceil(1024) as u32).min(self.max_producer_blocks);
+        if timing == Timing::BackToBack || grid == 0 {
+            return Ok(());
+        }
+        let start = Global::new(self.buffers[call.buffers()].0.address() + 2 * shift as u64);
+        let input = Span { start, bytes: 2 * len as u64 };
+        // SAFETY: the input is whole packs of a buffer that outlives the graph.
+        unsafe { self.comm.queue().launch(&self.producer, Shape::new(grid, 128), &input) }
+    }
+
+    fn enqueue(&mut self, case: Case, shift: usize, nccl: Option<&nccl::Group>) -> Result<()> {
         use rankfold::Algorithm::{Pull, Ring, Tree, TwoShot};
+        let Case { call, tokens, hidden, .. } = case;
         let (len, comm, (input, output)) =
             (tokens * hidden, &mut self.comm, &mut self.buffers[call.buffers()]);
+        let addresses = (input.address() + 2 * shift as u64, output.address());
         let (input, output) = (input.slice(shift..shift + len)?, output.slice_mut(..len)?);
         let residual =
             (self.residual.slice(shift..shift + len)?, self.new_residual.slice_mut(..len)?);
@@ -191,6 +255,10 @@ impl Rank {
             Call::ReduceScatter => comm.reduce_scatter(input, output.slice(..part)?, Op::Sum),
             Call::Broadcast => comm.broadcast((input, output), 0),
             Call::Barrier => comm.barrier(),
+            // SAFETY: both buffers are this queue's, hold `len`, and outlive the graph.
+            Call::Nccl(collective) => unsafe {
+                nccl.expect("its cases need it").enqueue(comm.rank(), collective, addresses, len)
+            },
         }
     }
 }

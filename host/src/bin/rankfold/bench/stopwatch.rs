@@ -44,6 +44,11 @@ impl Stopwatch {
 
     /// Replays each rank's graph once, and returns the slowest rank's time in microseconds.
     pub fn time(&self, graphs: &[Graph]) -> Result<f64> {
+        Ok(self.times(graphs.iter())?.into_iter().fold(0.0, f64::max))
+    }
+
+    /// The same, with each one's time.
+    pub fn times<'a>(&self, graphs: impl Iterator<Item = &'a Graph>) -> Result<Vec<f64>> {
         let args = GateArgs {
             word: Global::new(self.gate.address()),
             open_at: self.gate.get() + 1,
@@ -57,9 +62,10 @@ impl Stopwatch {
             lane.stop.record()?;
         }
         self.gate.set(args.open_at);
-        self.lanes.iter().try_fold(0.0, |slowest: f64, lane| {
+        let time = |lane: &Lane| {
             lane.queue.synchronize()?;
-            Ok(slowest.max(lane.stop.microseconds_since(&lane.start)?))
-        })
+            lane.stop.microseconds_since(&lane.start)
+        };
+        self.lanes.iter().map(time).collect()
     }
 }
