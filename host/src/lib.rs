@@ -35,6 +35,7 @@
 // `cargo xtask lint` checks that.
 mod error;
 
+pub mod knobs;
 mod log;
 
 mod backend;

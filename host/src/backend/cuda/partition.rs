@@ -120,7 +120,12 @@ impl Gpu for Partition {
             green!(
                 whole,
                 api,
-                cuGreenCtxStreamCreate(&raw mut stream, context.0, CU_STREAM_NON_BLOCKING, 0)
+                cuGreenCtxStreamCreate(
+                    &raw mut stream,
+                    context.0,
+                    CU_STREAM_NON_BLOCKING,
+                    super::stream::priority()
+                )
             )?
         };
         Ok(Box::new(CudaStream::owning(Arc::clone(whole), stream)))
