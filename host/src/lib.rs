@@ -35,7 +35,6 @@
 // `cargo xtask lint` checks that.
 mod error;
 
-pub mod knobs;
 mod log;
 
 mod backend;

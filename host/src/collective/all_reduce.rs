@@ -168,8 +168,7 @@ unsafe fn through_lamport(
         && input.bytes == u64::from(chunks.each * topology.width(pattern)) * Pack::BYTES
         && (pattern == Pattern::OneShot || chunks.each.is_multiple_of(SLOT_STRIDE))
         && on.rank.device_comm.multicast.is_null();
-    let small =
-        small.exact.as_ref().filter(|_| may_be_small && crate::knobs::knob(11, 0) == 0).map(shaped);
+    let small = small.exact.as_ref().filter(|_| may_be_small).map(shaped);
     let (variant, shape) = small
         .filter(|(_, shape)| shape.grid * shape.block >= chunks.each)
         .unwrap_or_else(|| shaped(variants.pick(operands.is_whole_sum())));

@@ -89,11 +89,7 @@ impl<'a> Launcher<'a> {
         let admit_early = dependent && budget.admits_next(blocks, block, shared_bytes);
         let early_blocks = &self.rank.early_blocks[usize::from(self.queue.stream().is_capturing())];
         let before = early_blocks.swap(if admit_early { blocks } else { 0 }, Relaxed);
-        if grid > 0
-            && shared_gpu::is_wide(budget, blocks)
-            && self.compares.get()
-            && crate::knobs::knob(9, 0) == 0
-        {
+        if grid > 0 && shared_gpu::is_wide(budget, blocks) && self.compares.get() {
             // SAFETY: the caller vouches for the call's outputs.
             unsafe { self.barrier_before_wide_launch()? };
         } else {
@@ -106,9 +102,7 @@ impl<'a> Launcher<'a> {
             flips_phase: (rounds % 2) as u32,
             ..self.next_comm()
         });
-        let shape = Shape { grid: blocks, ..shape }
-            .dependent(dependent && crate::knobs::knob(10, 0) == 0)
-            .remote();
+        let shape = Shape { grid: blocks, ..shape }.dependent(dependent).remote();
         // SAFETY: the caller vouches for the arguments. Buffers are freed in queue order, and the
         // group's memory only once every rank is idle.
         unsafe { self.queue.launch(&variant.function, shape, &args) }

@@ -7,7 +7,6 @@ use rankfold_kernels::{Global, warp};
 
 use super::budget::MAX_BLOCK;
 use super::{Budget, Pattern, Topology, shared_gpu};
-use crate::knobs::knob;
 use crate::{Link, Shape};
 
 // The figures here are the best of sweeps over `rankfold bench` on an H100, unless they name another
@@ -79,10 +78,9 @@ impl Topology {
             Link::Peer if is_alone && suits_large_blocks => (NVLINK_CHANNELS, MAX_BLOCK),
             _ => (self.many_channels(), SMALL_BLOCK),
         };
-        let (channels, block) = (knob(0, channels), knob(1, block));
         let granule_packs = granule * unit_packs;
         let room = self.layout.half_packs / slots.max(1);
-        let least = (knob(3, MIN_CHUNK_PACKS) / unit_packs).max(1).next_multiple_of(granule);
+        let least = (MIN_CHUNK_PACKS / unit_packs).max(1).next_multiple_of(granule);
         let most = channels.min(self.max_blocks).min(self.layout.channels);
         let most = most.min(room / (least * unit_packs)).max(1);
         let step_packs = match self.link {
@@ -90,7 +88,7 @@ impl Topology {
             Link::Peer if is_alone => u32::MAX,
             Link::Peer => shared_gpu::per_rank(self, 1 << 19) / self.world,
         };
-        let limit = knob(2, step_packs / most).min(room / most).min(MAX_CHUNK_PACKS);
+        let limit = (step_packs / most).min(room / most).min(MAX_CHUNK_PACKS);
         let limit = (limit / granule_packs).max(1) * granule;
         // Every channel takes the same number of steps, so the chunks are as even as can be.
         let turns = units.div_ceil(u64::from(most) * u64::from(limit));
@@ -112,7 +110,7 @@ impl Topology {
             Pattern::OneShot => (BARRIER_LOADS / self.world).max(warp::SIZE),
             _ => FENCED_BARRIER_PACKS,
         };
-        self.spread(counts, units, least, knob(0, most))
+        self.spread(counts, units, least, most)
     }
 
     fn many_channels(self) -> u32 {
@@ -140,7 +138,7 @@ impl Topology {
 pub(crate) fn pull_block(schedule: Schedule, world: u32, staged_packs: u32) -> u32 {
     let loads = schedule.units.div_ceil(schedule.channels.into()) * u64::from(world);
     let (each, most) = match staged_packs {
-        0 => (world.max(8), knob(1, PULL_BLOCK)),
+        0 => (world.max(8), PULL_BLOCK),
         packs => (packs, STAGE_PACKS / packs),
     };
     (loads.div_ceil(each.into()).min(most.into()) as u32).next_multiple_of(2 * warp::SIZE)

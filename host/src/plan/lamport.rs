@@ -7,7 +7,6 @@ use rankfold_kernels::{Pack, warp};
 use super::budget::MAX_BLOCK;
 use super::{Budget, Pattern, Topology, shared_gpu};
 use crate::Shape;
-use crate::knobs::knob;
 
 /// The block of a launch that is free to choose. On an H100, larger ones are slower.
 const BLOCK: u32 = 128;
@@ -74,11 +73,10 @@ pub(crate) fn shape(budget: Budget, columns: u32) -> Shape {
         Some(narrow) => block_for(narrow),
         None => block_for(u32::MAX).clamp(BLOCK, MAX_BLOCK),
     };
-    block = knob(4, block);
     while budget.max_grid(block, 0) == 0 {
         block -= warp::SIZE;
     }
-    Shape::new(columns.div_ceil(block).min(budget.max_grid(block, 0)).min(knob(5, u32::MAX)), block)
+    Shape::new(columns.div_ceil(block).min(budget.max_grid(block, 0)), block)
 }
 
 #[cfg(test)]

@@ -7,7 +7,6 @@ use rankfold_kernels::{Pack, cluster, warp};
 
 use super::budget::MAX_BLOCK;
 use super::{Budget, shared_gpu};
-use crate::knobs::knob;
 use crate::{Error, Result, Shape};
 
 /// The rows that one launch works on at a time.
@@ -134,13 +133,7 @@ impl Work {
             Some(Geometry { grid: geometry.grid.min(clusters * geometry.cluster), ..geometry })
         };
         let all = self.candidates(budget, mode).flat_map(|wide| [Some(wide), narrowed(wide)]);
-        let all = all
-            .enumerate()
-            .filter(|(i, g)| knob(8, 0) == 0 || knob(8, 0) as usize == 1 + i % 2 && g.is_some())
-            .map(|(_, g)| g);
-        all.flatten()
-            .filter(|g| knob(7, g.cluster) == g.cluster)
-            .min_by_key(|&geometry| self.cost(budget, geometry))
+        all.flatten().min_by_key(|&geometry| self.cost(budget, geometry))
     }
 
     /// For each cluster size, the launches that fit with ever more loads and smaller blocks.

@@ -19,7 +19,6 @@ use rankfold_kernels::{Pack, warp};
 
 use super::{Budget, Topology};
 use crate::backend::Info;
-use crate::knobs::knob;
 use crate::{Error, Result};
 
 /// The bytes of all ranks' chunks together. Their Lamport buffers then stay in the L2 cache, which
@@ -102,7 +101,7 @@ pub(crate) fn is_wide(budget: Budget, blocks: u32) -> bool {
 
 /// The most columns of `width` packs in a chunk of the Lamport protocol.
 pub(super) fn max_chunk_columns(topology: Topology, width: u32) -> u32 {
-    let cached = knob(6, CHUNK_BYTES) / Pack::BYTES as u32 / (topology.world * width);
+    let cached = CHUNK_BYTES / Pack::BYTES as u32 / (topology.world * width);
     if topology.max_ranks_per_gpu > 1 { cached } else { u32::MAX }
 }
 

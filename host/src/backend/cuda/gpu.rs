@@ -125,7 +125,7 @@ impl CudaGpu {
     }
 
     pub(super) fn has_sync_domains(&self) -> bool {
-        self.target >= 90 && crate::knobs::knob(12, 0) == 0
+        self.target >= 90
     }
 
     /// The driver's name for the device.

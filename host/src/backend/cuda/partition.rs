@@ -120,12 +120,7 @@ impl Gpu for Partition {
             green!(
                 whole,
                 api,
-                cuGreenCtxStreamCreate(
-                    &raw mut stream,
-                    context.0,
-                    CU_STREAM_NON_BLOCKING,
-                    super::stream::priority()
-                )
+                cuGreenCtxStreamCreate(&raw mut stream, context.0, CU_STREAM_NON_BLOCKING, 0)
             )?
         };
         Ok(Box::new(CudaStream::owning(Arc::clone(whole), stream)))

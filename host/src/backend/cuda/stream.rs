@@ -339,10 +339,6 @@ impl Drop for CudaStream {
     }
 }
 
-pub(super) fn priority() -> i32 {
-    -(crate::knobs::knob(13, 0) as i32)
-}
-
 struct CudaGraph {
     gpu: Arc<CudaGpu>,
     stream: Handle<CUstream_st>,

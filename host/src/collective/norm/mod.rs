@@ -163,9 +163,7 @@ impl<'r> Fused<'r> {
                 (kernels.get::<catalog::NormOneShot>(), kernels.get::<catalog::SmallNormOneShot>())
             }
         };
-        let may_be_small = batch.suits_small()
-            && rank.device_comm.multicast.is_null()
-            && crate::knobs::knob(11, 0) == 0;
+        let may_be_small = batch.suits_small() && rank.device_comm.multicast.is_null();
         Self { variants, small: small.exact.as_ref().filter(|_| may_be_small), batch, pattern }
     }
 

@@ -73,10 +73,7 @@ impl Blas {
                     set_stream(handle, stream),
                     set_workspace(handle, workspace.address(), WORKSPACE_BYTES),
                     // It would take a partition for the whole GPU.
-                    set_size(
-                        handle,
-                        multiprocessors(queue.device()) - rankfold::knobs::knob(14, 0),
-                    ),
+                    set_size(handle, multiprocessors(queue.device())),
                 ]
             })?;
             ensure!(codes == [0; 4], "cuBLAS did not start: its calls gave {codes:?}");

@@ -17,7 +17,6 @@ mod report;
 mod rig;
 mod single;
 mod stopwatch;
-mod sweep;
 mod tune;
 
 use std::time::Duration;
@@ -76,14 +75,6 @@ pub(crate) fn run(options: &BenchOptions) -> Result<()> {
     // The peers are timed on the first streams of a fresh process. On streams that come after many
     // others, an H100 can take 0.2 µs more for a launch and 1 µs more for a fence.
     let queues = devices.iter().map(Queue::new).collect::<Result<Vec<_>, _>>()?;
-    if let Ok(path) = std::env::var("SWEEP") {
-        return sweep::run(&path, &builder.timeout(Duration::from_millis(300)), &queues);
-    }
-    for kv in std::env::var("KNOBS").unwrap_or_default().split_whitespace() {
-        let (k, v) = kv.split_once('=').unwrap();
-        rankfold::knobs::KNOBS[k.parse::<usize>()?]
-            .store(v.parse()?, std::sync::atomic::Ordering::Relaxed);
-    }
     let group = |world: usize| match options.partitions {
         true => builder.for_devices(&on_own_multiprocessors(world)?),
         false => builder.for_queues(&queues[..world]),

@@ -35,9 +35,8 @@ pub(super) fn measure(
     inputs: &Inputs,
     report: &mut Report,
 ) -> Result<()> {
-    let blocks = rankfold::knobs::knob(15, GradientSync::DEFAULT_MAX_BLOCKS as u32) as usize;
+    let blocks = GradientSync::DEFAULT_MAX_BLOCKS;
     let mut comms = builder.clone().max_blocks(blocks).for_devices(devices)?;
-    rankfold::knobs::KNOBS[13].store(0, std::sync::atomic::Ordering::Relaxed);
     let lane = |queue: Queue, rank, len| {
         anyhow::Ok(Lane {
             input: queue.upload(&inputs.repeated(rank, len))?,

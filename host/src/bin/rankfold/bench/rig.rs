@@ -104,17 +104,6 @@ impl<'a> Rig<'a> {
         self.nccl.is_some()
     }
 
-    pub fn quick(&mut self, case: Case) -> Result<f64> {
-        let calls = 2
-            * ((16 << 20) / (case.tokens * case.hidden * self.ranks.len()))
-                .clamp(if self.first_rank().link() == Link::Peer { 3 } else { 1 }, 30);
-        let graphs = self.ranks.iter_mut().map(|rank| rank.capture(case, calls, None));
-        let graphs = graphs.collect::<Result<Vec<_>>>()?;
-        self.stopwatch.time(&graphs)?;
-        Ok(super::median((0..3).map(|_| self.stopwatch.time(&graphs)).collect::<Result<_>>()?)
-            / calls as f64)
-    }
-
     pub fn rules(&mut self) -> Rules {
         rules_of(&mut self.ranks[0].comm).clone()
     }
