@@ -13,7 +13,8 @@ tests() { "$here/tests/suite" gpu --test-threads=1 && "$here/tests/cli" --test-t
 
 examples() {
   "$here/examples/two_ranks" && "$here/examples/demo" "$here/data/tensor_parallel.safetensors" &&
-    "$here/examples/data_parallel" && "$here/examples/tensor_parallel" || return
+    "$here/examples/data_parallel" && "$here/examples/experts" &&
+    "$here/examples/tensor_parallel" || return
   local folder status
   folder=$(mktemp -d) || return
   "$here/examples/gradient_step" "$here/data/gradients.safetensors" --out "$folder/out" --max-norm 0.25
@@ -32,7 +33,8 @@ sanitize() {
       either_buffer_may_be_misaligned::gpu views_may_be_misaligned_or_in_place::gpu \
       in_place_no_rank_reads_a_result::gpu bytes_are_copied_from_and_to_any_offset::gpu \
       the_first_of_equal_magnitudes_are_kept::gpu the_residual_is_added_back::gpu \
-      keeping_nothing_expands_to_zeros::gpu the_range_covers_more_than_one_warp::gpu || status=1
+      keeping_nothing_expands_to_zeros::gpu the_range_covers_more_than_one_warp::gpu \
+      every_bit_pattern_is_data::gpu the_raw_calls_take_what_nccls_do::gpu || status=1
   done
   return $status
 }

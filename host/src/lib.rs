@@ -65,7 +65,7 @@ pub use api::cust::StoredAs;
 pub use api::internal;
 pub use api::raw;
 pub use api::steps::Steps;
-pub use api::typed::RmsNorm;
+pub use api::typed::{Group, RmsNorm};
 pub use backend::{Link, Ptx, Shape};
 pub use bootstrap::{Id, Job};
 pub use comm::{AbortHandle, Communicator, CommunicatorBuilder};
@@ -74,8 +74,8 @@ pub use half::{bf16, f16};
 pub use plan::{Algorithm, Codec, Op, Reduction, Tuning, Wire};
 pub use rankfold_emulator::{Fault, FaultKind, Schedule};
 pub use runtime::{
-    Buffer, Device, Element, Emulator, EmulatorBuilder, Function, Graph, InOut, Queue, View,
-    ViewMut,
+    Buffer, Device, Element, Emulator, EmulatorBuilder, F8E4M3, F8E5M2, Factor, Function, Graph,
+    InOut, Number, Queue, View, ViewMut,
 };
 pub use transport::Mapping;
 

@@ -132,6 +132,32 @@ fn sums_every_type_on_the_gpu() {
 }
 
 #[test]
+fn sums_integers_doubles_and_fp8_and_refuses_what_only_floats_have() {
+    let cases: [(Dtype, &[u8], &[u8]); 9] = [
+        (Dtype::I8, &[0xFF, 0xFF], &[0xFE]),
+        (Dtype::U8, &[255, 0], &[255]),
+        (Dtype::I32, bytemuck::bytes_of(&[-1i32, 0]), &[0xFF; 4]),
+        (Dtype::U32, bytemuck::bytes_of(&[(1u32 << 24) + 1, 2]), &[3, 0, 0, 1]),
+        (Dtype::I64, bytemuck::bytes_of(&[i64::MAX, 1]), &i64::MIN.to_le_bytes()),
+        (Dtype::U64, bytemuck::bytes_of(&[u64::MAX - 1, 1]), &[0xFF; 8]),
+        (Dtype::F64, bytemuck::bytes_of(&[0.1, 0.2]), &0.30000000000000004f64.to_le_bytes()),
+        (Dtype::F8_E4M3, &[0x38, 0x38], &[0x40]),
+        (Dtype::F8_E5M2, &[0x3C, 0x3C], &[0x40]),
+    ];
+    for (dtype, input, sum) in cases {
+        let folder = Folder::new(&file_of(&[("input", dtype, &[2, 1], input)]));
+        folder.assert_refuses(&["--codec", "q8"], "F32, F16 or BF16 for a norm or a codec");
+        folder.assert_refuses(&["--algorithm", "ring"], "`algorithm` is ring");
+        for algorithm in ["auto", "one-shot", "two-shot"] {
+            folder.assert_gives(
+                &["--algorithm", algorithm],
+                &[("output", dtype, &[2, 1], &sum.repeat(2))],
+            );
+        }
+    }
+}
+
+#[test]
 fn every_algorithm_takes_every_operator_on_both_links() {
     let data = bytemuck::cast_slice::<f32, u8>;
     let folder = Folder::new(&file_of(&[("input", Dtype::F32, &[3, 1], data(&[2.0, -1.0, 5.0]))]));
@@ -269,7 +295,7 @@ fn a_bad_file_gives_one_line_and_leaves_the_output_alone() {
         (file_of(&[("input", Dtype::F32, &[], &[0; 4])]), "shape []"),
         (file_of(&[("input", Dtype::F32, &[0, 4], &[])]), "shape [0, 4]"),
         (file_of(&[("input", Dtype::F16, &[65], &[0; 130])]), "1 to 64 ranks"),
-        (file_of(&[("input", Dtype::I32, &[1], &[0; 4])]), "is I32"),
+        (file_of(&[("input", Dtype::I16, &[2], &[0; 4])]), "is I16"),
     ] {
         Folder::new(&input).assert_refuses(&[], cause);
     }

@@ -5,16 +5,20 @@
 //! its size if there is one.
 
 use crate::collective::{
-    agree, all_gather, all_reduce, broadcast, coded_two_shot, inter_node, pull, raw_two_shot,
-    reduce_scatter, routed, small_all_reduce, spread,
+    agree, all_gather, all_reduce, all_to_all, any_one_shot, any_two_shot, broadcast,
+    coded_two_shot, inter_node, pull, raw_all_to_all, raw_two_shot, reduce_scatter, routed,
+    send_recv, small_all_reduce, spread,
 };
 use crate::family::families;
 use crate::local::train::{commit, expand, feedback, int8, map, one_bit, optimize, reduce, select};
 use crate::local::{codec, copy, fold, timing};
-use crate::protocol::{channel, peer_barrier};
+use crate::protocol::device_comm::MAX_WORLD;
+use crate::protocol::{channel, fifo, peer_barrier};
 use crate::{SyncCounts, norm, warp};
 
 const NORM_BYTES: u32 = norm::shared_bytes(warp::SIZE, 0);
+/// One block may have a task for each end of every FIFO, and those for copies.
+const TASKS_BYTES: u32 = send_recv::shared_bytes(2 * fifo::MAX_FIFOS + fifo::MAX_PER_PEER);
 
 families! {
     OneShot("one_shot", all_reduce::Args): all_reduce::OneShot<N, EXACT>,
@@ -58,6 +62,19 @@ families! {
         general(4), exact(2, 4, 8), shared(0) => barriers(3);
     Broadcast("broadcast", broadcast::Args): broadcast::Broadcast<N, EXACT>,
         general(8), exact(2, 4, 8), shared(0) => barriers(1);
+    AllToAll("all_to_all", all_to_all::Args): all_to_all::AllToAll<N, EXACT>,
+        general(2), exact(2, 4, 8), shared(0) => barriers(3);
+    RawAllToAll("raw_all_to_all", raw_all_to_all::Args): raw_all_to_all::RawAllToAll,
+        general(1), shared(channel::SHARED_BYTES) => barriers(2);
+    AnyOneShot("any_one_shot", any_one_shot::Args): any_one_shot::AnyOneShot<N>,
+        general(4), shared(0) => barriers(3);
+    AnyTwoShot("any_two_shot", any_two_shot::Args): any_two_shot::AnyTwoShot<N>,
+        general(4), shared(channel::SHARED_BYTES) => barriers(3);
+    SendRecv("send_recv", send_recv::Few): send_recv::SendRecv<{ send_recv::FEW }, { send_recv::FEW }>,
+        general(1), shared(TASKS_BYTES) => barriers(3);
+    SendRecvMany("send_recv_many", send_recv::Many):
+        send_recv::SendRecv<{ 2 * MAX_WORLD }, { send_recv::MAX_MESSAGES }>,
+        general(1), shared(TASKS_BYTES) => barriers(3);
     Agree("agree", agree::Args): agree::Agree,
         general(1), shared(0) => barriers(0);
 }

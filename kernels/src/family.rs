@@ -78,7 +78,7 @@ macro_rules! families {
         &[$({
             const N: usize = $n;
             const EXACT: bool = $exact;
-            $crate::ptx_entry!(concat!($name, "_", $suffix), $kernel);
+            $crate::ptx_entry!(concat!($name, "_", $suffix), $kernel, $crate::arch::nvptx::arguments_of!(concat!($name, "_", $suffix)));
             $crate::family::Variant {
                 exact_world: if EXACT { Some(N as u32) } else { None },
                 entry: $crate::EntryInfo::of::<$kernel>($module, concat!($name, "_", $suffix), $sync),

@@ -50,4 +50,4 @@ pub mod span;
 #[cfg(not(target_arch = "nvptx64"))]
 pub use arch::emulated;
 #[doc(hidden)]
-pub use num::{float, reduce_op};
+pub use num::{float, number, reduce_op};

@@ -1,4 +1,6 @@
-//! Loops that are certain to unroll, and one that is not meant to.
+//! Loops that are certain to unroll, and those that are not meant to.
+
+use crate::arch::target::{no_unroll, opaque};
 
 /// Runs `$body` with `$k` = 0, 1, … below `$count`, a constant of at most 8.
 ///
@@ -26,6 +28,17 @@ pub(crate) fn strided(mut start: u32, end: u32, stride: u32) -> impl Iterator<It
     core::iter::from_fn(move || {
         let current = start;
         start = start.wrapping_add(stride);
+        (current < end).then_some(current)
+    })
+}
+
+/// `start..end`, for a loop that neither LLVM nor `ptxas` is to unroll.
+#[inline(always)]
+pub(crate) fn rolled(mut start: u32, end: u32) -> impl Iterator<Item = u32> {
+    core::iter::from_fn(move || {
+        no_unroll();
+        let current = start;
+        start = opaque(start + 1);
         (current < end).then_some(current)
     })
 }

@@ -5,6 +5,7 @@ pub mod backend;
 pub mod children;
 pub mod copy_call;
 pub mod data;
+pub mod exchange;
 pub mod guarded;
 pub mod kernels;
 pub mod method;

@@ -10,8 +10,10 @@ use rankfold::{Algorithm, Codec, Op, Schedule};
 use crate::backend::smallest_workspace;
 use crate::copy_call::ELEMENT_BYTES;
 use crate::data::Type;
+use crate::exchange::{Exchange, Pattern, Residence};
 use crate::method::{Method, OPS, wires};
 use crate::norm_call::{Form, Norm};
+use crate::reference::numbers::NumberType;
 use crate::reference::tiles::CODECS;
 use crate::script::{Collective, Registered, Step};
 use crate::table::{GATHER_WAYS, Table, Thresholds, WAYS, ZERO_COPY_WAYS};
@@ -93,7 +95,7 @@ pub fn any_steps(
         use Registered::{Both, Input, Neither, Output};
         select(&[Neither, Neither, Neither, Input, Input, Output, Both, Both][..])
     };
-    let step = prop_oneof![2 => reduction, 1 => other_collective(world, max_len)];
+    let step = prop_oneof![2 => reduction, 1 => other_collective(world, max_len), 2 => exchange(world, max_len)];
     let step = (step, registered).prop_map(|(step, registered)| Step { registered, ..step });
     proptest::collection::vec(step, 3..10)
 }
@@ -141,6 +143,26 @@ fn other_collective(world: usize, max_len: usize) -> impl Strategy<Value = Step>
             Step { collective, len, method: op.into(), ..step }
         },
     )
+}
+
+/// Any call that takes every element type, with about as much data as above.
+pub fn exchange(world: usize, max_len: usize) -> impl Strategy<Value = Step> {
+    let pattern = (0..world).prop_flat_map(|root| {
+        select([&Pattern::even(root)[..], &[Pattern::Uneven, Pattern::Ring]].concat())
+    });
+    let factor =
+        proptest::option::weighted(0.25, select(&[Residence::Host, Residence::Device][..]));
+    (pattern, select(&NumberType::ALL[..]), factor, select(&OPS[..]), sum_step(world, max_len))
+        .prop_map(move |(pattern, number, factor, op, step)| {
+            let is_whole =
+                matches!(pattern, Pattern::AllReduce | Pattern::Reduce(_) | Pattern::Ring);
+            Step {
+                collective: Collective::Exchange(Exchange { pattern, number, factor }),
+                len: if is_whole { step.len } else { step.len.div_ceil(world) },
+                method: Method { op, ..step.method },
+                ..step
+            }
+        })
 }
 
 fn algorithms() -> impl Strategy<Value = Algorithm> {

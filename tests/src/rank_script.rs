@@ -34,8 +34,10 @@ impl RankScript {
     /// For a group on that many machines.
     pub fn across(machines: usize, comm: &Communicator, steps: &[Step]) -> Self {
         let part = |&step: &Step| {
-            let part: Box<dyn Part> =
-                with_type!(step.dtype, T => Box::new(Buffers::<T>::new(comm, step, machines)));
+            let part: Box<dyn Part> = match step.collective {
+                Collective::Exchange(exchange) => exchange.part(comm, step),
+                _ => with_type!(step.dtype, T => Box::new(Buffers::<T>::new(comm, step, machines))),
+            };
             (step, part)
         };
         let mut script = Self { parts: steps.iter().map(part).collect() };
@@ -88,15 +90,16 @@ impl RankScript {
 
     /// Whether that call writes anything.
     pub fn call_has_output(&self, number: usize) -> bool {
-        self.parts[number].0.len > 0
+        self.parts[number].1.has_output()
     }
 }
 
-trait Part {
+pub(crate) trait Part {
     fn refresh(&mut self, data: Data, rng: &mut fastrand::Rng);
     fn enqueue(&mut self, comm: &mut Communicator) -> Result<()>;
     fn check(&self, what: &str) -> u32;
     fn is_poisoned(&self) -> bool;
+    fn has_output(&self) -> bool;
 }
 
 struct Buffers<T> {
@@ -123,6 +126,7 @@ fn lens(step: Step, world: usize) -> (usize, usize, usize) {
         Collective::ReduceScatter => (world * step.len, step.len, 0),
         Collective::AllGather { .. } => (step.len, world * step.len, 0),
         Collective::Barrier => (0, 0, 0),
+        Collective::Exchange(_) => unreachable!("it has buffers of its own"),
     }
 }
 
@@ -243,7 +247,7 @@ impl<T: Float> Part for Buffers<T> {
                 comm.broadcast((input, output), root)
             }
             (Collective::Broadcast { root, .. }, None) => comm.broadcast(output, root),
-            (Collective::Barrier, _) => comm.barrier(),
+            (Collective::Barrier | Collective::Exchange(_), _) => comm.barrier(),
             (Collective::Norm(norm), _) => norm_call::enqueue(
                 comm,
                 (norm.form, method),
@@ -270,7 +274,7 @@ impl<T: Float> Part for Buffers<T> {
             }
             Collective::AllGather { .. } => assert_same(&output, &inputs.concat(), what),
             Collective::Broadcast { root, .. } => assert_same(&output, &inputs[root], what),
-            Collective::Barrier => {}
+            Collective::Barrier | Collective::Exchange(_) => {}
             Collective::Norm(_) => {
                 let outputs = std::slice::from_ref(&output);
                 reference::assert_normed(&self.given, &[self.new_residual.read()], outputs, what);
@@ -278,6 +282,10 @@ impl<T: Float> Part for Buffers<T> {
         }
         self.check_input(what);
         crc32fast::hash(bytemuck::cast_slice(&output))
+    }
+
+    fn has_output(&self) -> bool {
+        self.step.len > 0
     }
 
     fn is_poisoned(&self) -> bool {

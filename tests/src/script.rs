@@ -6,9 +6,11 @@ use rankfold::{Algorithm, Communicator, Graph, Queue};
 
 use crate::all_reduce_call::AllReduceCall;
 use crate::data::{Float, Type};
+use crate::exchange::Exchange;
 use crate::kernels::Staller;
 use crate::method::Method;
 use crate::norm_call::{Norm, NormCall};
+use crate::rank_script::{Data, Part};
 use crate::reduce_scatter_call::ReduceScatterCall;
 use crate::{copy_call, with_type};
 
@@ -38,6 +40,8 @@ pub enum Collective {
     },
     /// A barrier.
     Barrier,
+    /// A call of any element type.
+    Exchange(Exchange),
 }
 
 /// Which of a step's buffers are registered. In place, either stands for the one buffer.
@@ -155,6 +159,7 @@ impl Script {
                 Collective::ReduceScatter => Box::new(ReduceScatterCall::<T>::new(ranks, step)),
                 Collective::AllGather { element_bytes } => copy_call::new(ranks, step, element_bytes, None),
                 Collective::Broadcast { element_bytes, root } => copy_call::new(ranks, step, element_bytes, Some(root)),
+                Collective::Exchange(exchange) => Box::new(Vec::from_iter(ranks.iter().map(|comm| exchange.part(comm, step)))),
                 Collective::Barrier => Box::new(BarrierCall(ranks.iter().map(|comm| comm.queue().clone()).collect())),
             });
             (step, call)
@@ -221,6 +226,22 @@ pub(crate) trait Call {
     fn enqueue(&mut self, comm: &mut Communicator);
     /// Waits, and compares all ranks with the reference.
     fn check(&self, what: &str);
+}
+
+/// Each rank's part draws the inputs of all.
+impl Call for Vec<Box<dyn Part>> {
+    fn refresh(&mut self, rng: &mut fastrand::Rng) {
+        let shared = rng.fork();
+        self.iter_mut().for_each(|part| part.refresh(Data::Random, &mut shared.clone()));
+    }
+
+    fn enqueue(&mut self, comm: &mut Communicator) {
+        self[comm.rank()].enqueue(comm).unwrap();
+    }
+
+    fn check(&self, what: &str) {
+        self.iter().for_each(|part| _ = part.check(what));
+    }
 }
 
 /// A barrier has no result, but it must end on every queue.

@@ -1,6 +1,7 @@
 //! What the `rankfold` command needs beyond the public API. It changes without notice.
 #![expect(missing_debug_implementations, reason = "it is not public API")]
 
+use bytemuck::Pod;
 use rankfold_kernels::Entry;
 
 use crate::backend;
@@ -50,13 +51,13 @@ pub fn has_peer_access(from: &Device, to: &Device) -> Result<bool> {
 }
 
 /// The same bytes as elements, for which they must be aligned.
-pub fn cast<T>(bytes: View<'_, u8>) -> View<'_, T> {
+pub fn cast<'a, T>(bytes: View<'a, impl Pod>) -> View<'a, T> {
     assert!(bytes.region.address.is_multiple_of(align_of::<T>() as u64));
     bytes.cast()
 }
 
 /// As [`cast`].
-pub fn cast_mut<T>(bytes: ViewMut<'_, u8>) -> ViewMut<'_, T> {
+pub fn cast_mut<'a, T>(bytes: ViewMut<'a, impl Pod>) -> ViewMut<'a, T> {
     cast::<T>(bytes.0);
     bytes.cast()
 }

@@ -6,6 +6,9 @@ pub(crate) mod coder;
 pub mod cudarc;
 #[cfg(feature = "cuda")]
 pub(crate) mod cust;
+#[cfg(any(test, feature = "cudarc"))]
+#[cfg_attr(not(feature = "cudarc"), expect(dead_code, reason = "its tests read only some"))]
+mod grouped;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod internal;

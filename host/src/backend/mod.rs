@@ -186,13 +186,19 @@ pub(crate) trait Stream: Any + Send + Sync {
     fn end_capture(&self) -> Result<Box<dyn Recording>>;
 }
 
-/// Keeps one rank's calls in the order of issue, wherever the caller launches their graphs.
+/// Keeps one rank's calls in the order of issue, on any streams of its GPU and wherever the caller
+/// launches their graphs.
 pub(crate) trait CallOrder: Send + Sync {
-    /// Puts the stream's next work behind the earlier calls. A graph that is being captured holds
-    /// on to `group` until it is destroyed.
-    fn begin(&self, group: &dyn Fn() -> KeepAlive) -> Result<()>;
+    /// Puts the stream's next work behind the earlier calls, the latest of which was on another stream
+    /// if it `has_moved`. A graph that is being captured holds on to `group` until it is destroyed.
+    fn begin(
+        &self,
+        stream: &dyn Stream,
+        has_moved: bool,
+        group: &dyn Fn() -> KeepAlive,
+    ) -> Result<()>;
     /// Makes the stream's work so far the latest call.
-    fn end(&self, group: &dyn Fn() -> KeepAlive) -> Result<()>;
+    fn end(&self, stream: &dyn Stream, group: &dyn Fn() -> KeepAlive) -> Result<()>;
     fn wait(&self) -> Result<()>;
     /// Never waits, and is false when unsure.
     fn is_idle(&self) -> bool;

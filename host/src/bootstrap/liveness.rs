@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 
@@ -49,22 +49,43 @@ impl Liveness {
         Ok(Self { own: pipe?.1, all: Arc::new(all), world: processes.len(), watcher: None })
     }
 
-    /// Calls `on_leaving` with the first rank other than `own_rank` that leaves while this lives.
+    /// A test of whether any rank other than `own_rank` has yet to leave, which outlives this.
+    pub fn peers_remain(&self, own_rank: usize) -> Box<dyn Fn() -> bool + Send> {
+        let (all, world) = (Arc::clone(&self.all), self.world);
+        let has_left = move |rank| {
+            let mut pipes = Vec::from_iter(
+                all.iter().skip(rank).step_by(world).map(|pipe| PollFd::new(pipe, PollFlags::IN)),
+            );
+            poll(&mut pipes, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+        };
+        Box::new(move || (0..world).any(|rank| rank != own_rank && !has_left(rank)))
+    }
+
+    /// Calls `on_leaving` with each rank other than `own_rank` that leaves while this lives.
     pub fn watch(
         &mut self,
         own_rank: usize,
-        on_leaving: impl FnOnce(usize) + Send + 'static,
+        on_leaving: impl Fn(usize) + Send + 'static,
     ) -> Result<()> {
         let (all, world) = (Arc::clone(&self.all), self.world);
         let watch = move || {
-            let mut pipes: Vec<_> =
-                all.iter().map(|pipe| PollFd::new(pipe, PollFlags::IN)).collect();
-            while poll(&mut pipes, None) == Err(Errno::INTR) {}
-            // A rank that has ended without a word comes before one that has left because of it.
-            let with = |flags| pipes.iter().position(|pipe| pipe.revents() == flags);
-            let left =
-                with(PollFlags::HUP).or(pipes.iter().position(|pipe| !pipe.revents().is_empty()));
-            left.map(|at| at % world).filter(|&rank| rank != own_rank).map(on_leaving);
+            let (mut ranks, mut pipes): (Vec<_>, Vec<_>) = (0..world)
+                .cycle()
+                .zip(all.iter().map(|pipe| PollFd::new(pipe, PollFlags::IN)))
+                .unzip();
+            loop {
+                while poll(&mut pipes, None) == Err(Errno::INTR) {}
+                // A rank that has ended without a word comes before one that has left because of it.
+                let with = |flags| pipes.iter().position(|pipe| pipe.revents() == flags);
+                let left = with(PollFlags::HUP)
+                    .or(pipes.iter().position(|pipe| !pipe.revents().is_empty()));
+                let Some(left) = left.map(|at| ranks[at]).filter(|&rank| rank != own_rank) else {
+                    return;
+                };
+                on_leaving(left);
+                (ranks, pipes) =
+                    ranks.into_iter().zip(pipes).filter(|&(rank, _)| rank != left).unzip();
+            }
         };
         let watcher = thread::Builder::new().name("rankfold-peers".into()).spawn(watch);
         self.watcher = Some(watcher.map_err(failed("pthread_create"))?);

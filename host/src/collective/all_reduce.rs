@@ -6,6 +6,7 @@ use rankfold_kernels::protocol::lamport::SLOT_STRIDE;
 use rankfold_kernels::protocol::signature::Field;
 use rankfold_kernels::{Pack, catalog};
 
+use super::any_reduction::AnyReduction;
 use super::operands::Operands;
 use super::routed::Routing;
 use super::two_shot::TwoShot;
@@ -23,13 +24,16 @@ pub(crate) struct AllReduce(pub Reduction);
 
 impl Collective for AllReduce {
     fn plan(&self, rank: &Rank, call: &Call<'_>) -> Result<Plan> {
-        let operands = Operands::reducing(call, self.0.op)?;
         call.check_pair(rank)?;
+        if let Some(any) = AnyReduction::of(call, self.0.op)? {
+            return any.plan(rank, call, self.0);
+        }
+        let operands = Operands::reducing(call, self.0.op)?;
         self.request(rank, call.topology(rank), operands).plan(&rank.rules, &rank.rules.all_reduce)
     }
 
     fn signature(&self, rank: &Rank, call: &Call<'_>, plan: Plan) -> Signature {
-        let is_auto = call.element.float().is_ok_and(|dtype| self.0.is_auto(dtype));
+        let is_auto = call.element.as_float().is_some_and(|dtype| self.0.is_auto(dtype));
         let is_plan_shared = !is_auto || rank.inter_node().is_none();
         let mut signature = Signature::new(Kind::AllReduce, call, plan);
         if let Protocol::ZeroCopy { .. } = plan.protocol {
@@ -41,7 +45,12 @@ impl Collective for AllReduce {
 
     unsafe fn launch(&self, on: &Launcher<'_>, call: &Call<'_>, plan: Plan) -> Result<()> {
         // SAFETY: the caller has the same duties.
-        unsafe { self.enqueue(on, Operands::reducing(call, self.0.op)?, plan) }
+        unsafe {
+            match AnyReduction::of(call, self.0.op)? {
+                Some(any) => any.all_reduce(on, call, plan, None),
+                None => self.enqueue(on, Operands::reducing(call, self.0.op)?, plan),
+            }
+        }
     }
 }
 
@@ -92,7 +101,7 @@ impl AllReduce {
         all: Operands<'_>,
     ) -> Result<()> {
         const PACK: usize = Pack::BYTES as usize;
-        let (Operands { input, output, dtype, op }, place) = (all, nodes.local_rank());
+        let (Operands { input, output, dtype, op, .. }, place) = (all, nodes.local_rank());
         let part = output.bytes / nodes.ranks_per_node / PACK * PACK;
         let even = part * nodes.ranks_per_node;
         let (own, rest) = (output.part(place * part, part), output.part(even, output.bytes - even));
@@ -126,7 +135,12 @@ impl AllReduce {
     }
 }
 
-unsafe fn within_node(on: &Launcher<'_>, operands: Operands<'_>, plan: Plan) -> Result<()> {
+/// With a root, the plan is through the Lamport buffers or exact over channels.
+pub(super) unsafe fn within_node(
+    on: &Launcher<'_>,
+    operands: Operands<'_>,
+    plan: Plan,
+) -> Result<()> {
     let bytes = operands.input.bytes as u64;
     if bytes == 0 {
         return Ok(());
@@ -165,6 +179,7 @@ unsafe fn through_lamport(
     };
     let shaped = |variant| (variant, lamport::shape(on.budget(variant), chunks.each));
     let may_be_small = operands.is_whole_sum()
+        && output.bytes == input.bytes
         && input.bytes == u64::from(chunks.each * topology.width(pattern)) * Pack::BYTES
         && (pattern == Pattern::OneShot || chunks.each.is_multiple_of(SLOT_STRIDE))
         && on.rank.device_comm.multicast.is_null();
@@ -218,8 +233,10 @@ unsafe fn zero_copy(
     if pattern == Pattern::TwoShot {
         member.expose_buffers();
     }
+    let offsets =
+        [operands.input, operands.output].map(|region| member.workspace().peer_offsets(region));
     let two_shot = (pattern == Pattern::TwoShot).into();
-    let args = |comm| pull::Args { comm, schedule, input, output, dtype, op, two_shot };
+    let args = |comm| pull::Args { comm, schedule, input, output, offsets, dtype, op, two_shot };
     // SAFETY: the caller vouches for the regions. The group keeps registered buffers for as long as
     // a peer may use them, and only in two shots does a peer use the output.
     unsafe { on.launch(variant, shape, 0, args) }

@@ -6,10 +6,10 @@ use rankfold_kernels::{Pack, catalog};
 
 use super::spread::Spread;
 use super::{Call, Collective, Kind, Launcher, Rank, Signature};
+use crate::Result;
 use crate::backend::network::{Step, StepKind};
 use crate::plan::{Pattern, Plan, Protocol, Topology, lamport};
 use crate::runtime::{DataType, Region};
-use crate::{Error, Result};
 
 pub(crate) struct Broadcast {
     pub root: usize,
@@ -18,9 +18,7 @@ pub(crate) struct Broadcast {
 impl Collective for Broadcast {
     fn plan(&self, rank: &Rank, call: &Call<'_>) -> Result<Plan> {
         call.check_pair(rank)?;
-        if self.root >= rank.world_size() {
-            return Err(Error::invalid("root", self.root, format!("below {}", rank.world_size())));
-        }
+        rank.check_rank("root", self.root)?;
         Ok(plan(rank, call.topology(rank), call.input.bytes))
     }
 

@@ -3,6 +3,8 @@
 
 mod all_gather;
 mod all_reduce;
+mod all_to_all;
+mod any_reduction;
 mod barrier;
 mod broadcast;
 mod kernels;
@@ -10,8 +12,10 @@ mod launcher;
 pub(crate) mod norm;
 mod operands;
 mod rank;
+mod reduce;
 mod reduce_scatter;
 mod routed;
+mod send_recv;
 mod signature;
 mod spread;
 mod two_shot;
@@ -20,17 +24,20 @@ use bytemuck::Pod;
 
 pub(crate) use all_gather::AllGather;
 pub(crate) use all_reduce::AllReduce;
+pub(crate) use all_to_all::AllToAll;
 pub(crate) use barrier::Barrier;
 pub(crate) use broadcast::Broadcast;
 pub(crate) use kernels::Kernels;
 pub(crate) use launcher::Launcher;
 pub(crate) use rank::Rank;
+pub(crate) use reduce::Reduce;
 pub(crate) use reduce_scatter::ReduceScatter;
+pub(crate) use send_recv::{Message, SendRecv};
 use signature::{Kind, Signature};
 
 use crate::plan::{Plan, Topology};
-use crate::runtime::{ElementType, Region};
-use crate::{Result, View};
+use crate::runtime::{DataType, ElementType, Region, UntypedFactor};
+use crate::{Queue, Result, View};
 
 /// One call of a collective, without its types and not yet checked.
 #[derive(Clone, Copy)]
@@ -39,6 +46,8 @@ pub(crate) struct Call<'a> {
     pub input: Region<'a>,
     pub output: Region<'a>,
     pub element: ElementType,
+    /// This rank's own, in a pre-multiplied sum.
+    pub factor: Option<UntypedFactor<'a>>,
     /// A digest of what the ranks must share beyond this call, such as the layout of gradients.
     pub context: u32,
     /// A limit beside the group's, which `context` covers.
@@ -70,6 +79,11 @@ pub(crate) trait Collective {
         Ok(())
     }
 
+    /// Whether all ranks take part, and so compare their signatures.
+    fn is_collective(&self) -> bool {
+        true
+    }
+
     /// What it writes beside the call's output.
     fn second_output(&self) -> Option<Region<'_>> {
         None
@@ -90,7 +104,21 @@ impl<'a> Call<'a> {
         element: impl Into<ElementType>,
     ) -> Self {
         let element = element.into();
-        Self { kind, input, output, element, context: 0, max_blocks: u32::MAX, between: None }
+        Self {
+            kind,
+            input,
+            output,
+            element,
+            factor: None,
+            context: 0,
+            max_blocks: u32::MAX,
+            between: None,
+        }
+    }
+
+    /// One whose kind holds all of its buffers, if it has any.
+    pub fn bare(kind: &'a dyn Collective, queue: &'a Queue) -> Self {
+        Self::new(kind, Region::empty(queue), Region::empty(queue), DataType::U8)
     }
 
     /// That of the rank's group, with this call's limit.

@@ -14,14 +14,16 @@ pub(super) struct Operands<'a> {
     pub output: Region<'a>,
     pub dtype: FloatType,
     pub op: ReduceOp,
+    /// In a reduce, the one rank that has an output.
+    pub root: Option<u32>,
 }
 
 impl<'a> Operands<'a> {
-    /// Fails if the call's type cannot be reduced.
+    /// Fails if the call's type has no fast kernels.
     #[inline]
     pub fn reducing(call: &Call<'a>, op: Op) -> Result<Self> {
         let Call { input, output, element, .. } = *call;
-        Ok(Self { input, output, dtype: element.float()?, op: op.on_device() })
+        Ok(Self { input, output, dtype: element.float()?, op: op.on_device(), root: None })
     }
 
     /// Whether the kernels for an exact world can serve it.

@@ -6,15 +6,17 @@ use std::sync::atomic::AtomicU32;
 use rankfold_kernels::protocol::device_comm::DeviceComm;
 
 use super::Kernels;
-use crate::Queue;
 use crate::plan::tuning::rules::Rules;
 use crate::plan::{Placement, Topology};
 use crate::transport::{InterNode, Member};
+use crate::{Error, Queue, Result};
 
 /// One rank. On several machines, all but [`inter_node`](Self::inter_node) describe its own
 /// machine.
 pub(crate) struct Rank {
     pub member: Arc<Member>,
+    /// That of its next call.
+    pub queue: Queue,
     pub device_comm: DeviceComm,
     pub kernels: Kernels,
     pub topology: Topology,
@@ -39,7 +41,25 @@ impl Rank {
 
     #[inline]
     pub fn queue(&self) -> &Queue {
-        self.member.workspace().queue()
+        &self.queue
+    }
+
+    /// Checks that `number` names a rank.
+    pub fn check_rank(&self, argument: &'static str, number: usize) -> Result<()> {
+        if number < self.world_size() {
+            return Ok(());
+        }
+        Err(Error::invalid(argument, number, format!("below {}", self.world_size())))
+    }
+
+    /// For what cannot cross machines.
+    pub fn expect_one_machine(&self, purpose: &str) -> Result<()> {
+        match self.inter_node() {
+            None => Ok(()),
+            Some(_) => {
+                Err(Error::invalid("self", "on several machines", format!("on one {purpose}")))
+            }
+        }
     }
 
     #[inline]

@@ -4,6 +4,7 @@ use rankfold_kernels::collective::reduce_scatter::Args;
 use rankfold_kernels::{Global, Pack, catalog};
 
 use super::all_gather::plan_of_part;
+use super::any_reduction::AnyReduction;
 use super::operands::Operands;
 use super::two_shot::TwoShot;
 use super::{Call, Collective, Kind, Launcher, Rank, Signature};
@@ -17,16 +18,24 @@ pub(crate) struct ReduceScatter(pub Op);
 
 impl Collective for ReduceScatter {
     fn plan(&self, rank: &Rank, call: &Call<'_>) -> Result<Plan> {
-        call.element.float()?;
         call.check_part(rank, ("output", call.output), ("input", call.input))?;
-        Ok(plan_of_part(rank, call.topology(rank), call.output.bytes))
+        match AnyReduction::of(call, self.0)? {
+            Some(any) => {
+                any.check(rank, call).map(|()| Pattern::OneShot.by(AnyReduction::protocol(rank)))
+            }
+            None => Ok(plan_of_part(rank, call.topology(rank), call.output.bytes)),
+        }
     }
 
     fn signature(&self, _: &Rank, call: &Call<'_>, plan: Plan) -> Signature {
         Signature { op: Some(self.0), ..Signature::new(Kind::ReduceScatter, call, plan) }
     }
 
-    unsafe fn launch(&self, on: &Launcher<'_>, call: &Call<'_>, _: Plan) -> Result<()> {
+    unsafe fn launch(&self, on: &Launcher<'_>, call: &Call<'_>, plan: Plan) -> Result<()> {
+        if let Some(any) = AnyReduction::of(call, self.0)? {
+            // SAFETY: planning has checked the regions.
+            return unsafe { any.reduce_scatter(on, call, plan) };
+        }
         let operands = Operands::reducing(call, self.0)?;
         // SAFETY: planning has checked the regions.
         unsafe {
@@ -46,14 +55,18 @@ pub(super) unsafe fn within_node(
     operands: Operands<'_>,
     stride_bytes: u64,
 ) -> Result<()> {
-    let (Operands { input, output, dtype, op }, bytes) = (operands, operands.output.bytes as u64);
+    let (Operands { input, output, dtype, op, .. }, bytes) =
+        (operands, operands.output.bytes as u64);
     if bytes == 0 {
         return Ok(());
     }
     let protocol = plan_of_part(on.rank, on.topology, output.bytes).protocol;
     if protocol != Protocol::Lamport {
+        let traffic = TwoShot::traffic_of_reduce_scatter(on, output.bytes);
         // SAFETY: those are its conditions.
-        return unsafe { TwoShot::reduce_scatter(on, operands, protocol, stride_bytes).launch(on) };
+        return unsafe {
+            TwoShot::reduce_scatter(on, operands, protocol, traffic, stride_bytes).launch(on)
+        };
     }
     let (input, output) = (Global::new(input.address), output.span());
     let is_whole_sum = operands.is_whole_sum() && stride_bytes.is_multiple_of(Pack::BYTES);
@@ -69,7 +82,7 @@ pub(super) unsafe fn within_node(
 /// rail reduce-scatters those.
 unsafe fn across_nodes(on: &Launcher<'_>, nodes: &InterNode, operands: Operands<'_>) -> Result<()> {
     const PACK: usize = Pack::BYTES as usize;
-    let Operands { input, output, dtype, op } = operands;
+    let Operands { input, output, dtype, op, .. } = operands;
     let (part, each, scratch) = (output.bytes, nodes.ranks_per_node, nodes.scratch());
     let chunk = SCRATCH_BYTES / nodes.nodes() / PACK * PACK;
     for offset in (0..part).step_by(chunk) {

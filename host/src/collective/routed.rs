@@ -38,7 +38,7 @@ impl Routing {
     /// The regions are on the rank's queue, and are what the route says.
     pub unsafe fn launch(self, on: &Launcher<'_>, operands: Operands<'_>) -> Result<()> {
         let (Self { route, bytes, share_bytes, units, parameter }, rank) = (self, on.rank);
-        let Operands { input, output, dtype, op } = operands;
+        let Operands { input, output, dtype, op, .. } = operands;
         let [input, output] = [input, output].map(|region| Global::new(region.address));
         let world = on.topology.world;
         let traffic = Traffic::of_packs(units, 2 * (world - 1), route.depth(world));

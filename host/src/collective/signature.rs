@@ -18,16 +18,23 @@ pub(crate) enum Kind {
     ReduceScatter,
     Broadcast,
     Barrier,
+    Reduce,
+    Gather,
+    Scatter,
+    AllToAll,
+    UnevenAllToAll,
+    SendRecv,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Signature {
     pub kind: Kind,
     pub element: ElementType,
-    /// Of the smaller buffer.
+    /// Of one part, if a buffer has several.
     pub len: usize,
     pub plan: Plan,
     pub op: Option<Op>,
+    pub is_premultiplied: bool,
     pub root: Option<usize>,
     /// Otherwise the plan follows from the rest on each machine, whose links may differ.
     pub is_plan_shared: bool,
@@ -38,10 +45,20 @@ pub(crate) struct Signature {
 impl Signature {
     #[inline]
     pub(super) fn new(kind: Kind, call: &Call<'_>, plan: Plan) -> Self {
-        let Call { input, output, element, context, .. } = *call;
+        let Call { input, output, element, factor, context, .. } = *call;
         let len = element.len_of(input.bytes.min(output.bytes));
         let details = signature::Signature::default().with(Field::CONTEXT, context);
-        Self { kind, element, len, plan, op: None, root: None, is_plan_shared: false, details }
+        Self {
+            kind,
+            element,
+            len,
+            plan,
+            op: None,
+            is_premultiplied: factor.is_some(),
+            root: None,
+            is_plan_shared: false,
+            details,
+        }
     }
 
     /// As the kernels compare it.
@@ -69,7 +86,10 @@ impl Signature {
             .with(Field::LENGTH, self.len as u32)
             .with(Field::LENGTH_HIGH, (self.len >> 31) as u32)
             .with(Field::ROOT, self.root.unwrap_or(0) as u32)
-            .with(Field::OPERATOR, self.op.map_or(0, |op| op as u32))
+            .with(
+                Field::OPERATOR,
+                if self.is_premultiplied { u32::MAX } else { self.op.map_or(0, |op| op as u32) },
+            )
             .with(Field::CODEC, codec)
             .with(Field::ALGORITHM, algorithm)
     }
@@ -85,11 +105,19 @@ impl fmt::Display for Signature {
             Kind::AllGather => "all-gather",
             Kind::ReduceScatter => "reduce-scatter",
             Kind::Broadcast => "broadcast",
+            Kind::Reduce => "reduce",
+            Kind::Gather => "gather",
+            Kind::Scatter => "scatter",
+            Kind::AllToAll => "all-to-all",
+            Kind::UnevenAllToAll => return write!(f, "uneven all-to-all of {element}"),
+            Kind::SendRecv => return write!(f, "{len} sends and receives"),
             Kind::Barrier => return f.write_str("barrier"),
         };
         write!(f, "{name} of {len} × {element}")?;
-        op.map_or(Ok(()), |op| write!(f, " ({op})"))?;
-        root.map_or(Ok(()), |root| write!(f, " from rank {root}"))?;
+        let prefix = if self.is_premultiplied { "pre-multiplied " } else { "" };
+        op.map_or(Ok(()), |op| write!(f, " ({prefix}{op})"))?;
+        let direction = if matches!(kind, Kind::Reduce | Kind::Gather) { "to" } else { "from" };
+        root.map_or(Ok(()), |root| write!(f, " {direction} rank {root}"))?;
         write!(f, ": {plan}")
     }
 }

@@ -1,11 +1,11 @@
-//! Launching the exact two-shot over channels, for the all-reduce, its norm and the reduce-scatter.
+//! Launching the exact two-shot over channels, for the all-reduce, its norm, the reduce and the
+//! reduce-scatter.
 
 use rankfold_kernels::collective::raw_two_shot::{Args, Delivery};
 use rankfold_kernels::protocol::channel::{SHARED_BYTES, Schedule};
 use rankfold_kernels::protocol::device_comm::DeviceComm;
 use rankfold_kernels::protocol::segment::Shares;
 use rankfold_kernels::reduce_op::ReduceOp;
-use rankfold_kernels::span::Span;
 use rankfold_kernels::{Pack, catalog};
 
 use super::Launcher;
@@ -18,7 +18,7 @@ use crate::plan::channels::{self, Traffic};
 pub(super) struct TwoShot<'a> {
     operands: Operands<'a>,
     pub schedule: Schedule,
-    block: u32,
+    pub block: u32,
     delivery: Delivery,
     /// Of a reduce-scatter: from one part of the input to the next.
     stride_bytes: Option<u64>,
@@ -30,7 +30,7 @@ impl<'a> TwoShot<'a> {
         Traffic::of_packs((bytes as u64).div_ceil(Pack::BYTES * u64::from(world)), 2 * world - 1, 2)
     }
 
-    /// `traffic` has the units, slots and depth that [`traffic_of_all_reduce`] gives.
+    /// `traffic` has the units and the depth that [`traffic_of_all_reduce`] gives, and at least its slots.
     ///
     /// [`traffic_of_all_reduce`]: Self::traffic_of_all_reduce
     pub fn all_reduce(
@@ -42,20 +42,25 @@ impl<'a> TwoShot<'a> {
         let (schedule, block) = on.schedule(traffic);
         let delivery = match protocol {
             Protocol::Pull => Delivery::PULL,
-            _ if on.topology.is_pcie => Delivery::PUSH_IN_TURN,
+            _ if on.topology.is_pcie && operands.root.is_none() => Delivery::PUSH_IN_TURN,
             _ => Delivery::PUSH,
         };
         Self { operands, schedule, block, delivery, stride_bytes: None }
     }
 
+    pub fn traffic_of_reduce_scatter(on: &Launcher<'_>, part_bytes: usize) -> Traffic {
+        Traffic::of_packs((part_bytes as u64).div_ceil(Pack::BYTES), on.topology.world - 1, 1)
+    }
+
+    /// `traffic` has the units and the depth of
+    /// [`traffic_of_reduce_scatter`](Self::traffic_of_reduce_scatter), and at least its slots.
     pub fn reduce_scatter(
         on: &Launcher<'_>,
         operands: Operands<'a>,
         protocol: Protocol,
+        traffic: Traffic,
         stride_bytes: u64,
     ) -> Self {
-        let units = (operands.output.bytes as u64).div_ceil(Pack::BYTES);
-        let traffic = Traffic::of_packs(units, on.topology.world - 1, 1);
         Self {
             stride_bytes: Some(stride_bytes),
             ..Self::all_reduce(on, operands, protocol, traffic)
@@ -75,13 +80,29 @@ impl<'a> TwoShot<'a> {
     }
 
     pub fn args(&self, comm: DeviceComm) -> Args {
-        let Self { operands: Operands { input, output, dtype, op }, schedule, delivery, .. } =
-            *self;
-        let dealt_to = if self.stride_bytes.is_none() { comm.world } else { 1 };
+        let Self {
+            operands: Operands { input, output, dtype, op, root },
+            schedule,
+            delivery,
+            stride_bytes,
+            ..
+        } = *self;
+        let (dealt_to, bytes) =
+            if stride_bytes.is_none() { (comm.world, input.bytes) } else { (1, output.bytes) };
+        let input = Shares {
+            span: input.part(0, bytes).span(),
+            part_bytes: stride_bytes.unwrap_or(0),
+            dealt_to,
+        };
         let output = Shares { span: output.span(), part_bytes: 0, dealt_to };
-        let span = Span { start: input.span().start, ..output.span };
-        let input = Shares { span, part_bytes: self.stride_bytes.unwrap_or(0), dealt_to };
-        let gathers = self.stride_bytes.is_none().into();
-        Args { comm, schedule, input, output, dtype, op, delivery, gathers }
+        let result_inboxes =
+            match (delivery, root.map(|root| (root + comm.world - comm.rank) % comm.world)) {
+                _ if stride_bytes.is_some() => [0, 0],
+                (Delivery::PUSH, None) => [1, comm.world],
+                (Delivery::PUSH, Some(distance)) => [distance.max(1), distance + 1],
+                _ => [0, 1],
+            };
+        let gathers = stride_bytes.is_none().into();
+        Args { comm, schedule, input, output, dtype, op, delivery, gathers, result_inboxes }
     }
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::bootstrap::check_world;
+use crate::runtime::Timeouts;
 use crate::transport::layout::{self, Layout};
 use crate::{Error, Link, Result, Tuning};
 
@@ -27,7 +28,8 @@ const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 pub struct CommunicatorBuilder {
     pub(super) timeout: Duration,
     pub(super) join_timeout: Duration,
-    pub(super) workspace_bytes: usize,
+    point_to_point_timeout: Option<Duration>,
+    workspace_bytes: Option<usize>,
     pub(super) dependent_launch: bool,
     pub(super) multicast: bool,
     pub(super) max_blocks: usize,
@@ -35,13 +37,17 @@ pub struct CommunicatorBuilder {
     pub(super) link: Option<Link>,
     pub(super) tuning: Tuning,
     pub(super) nccl_library: Option<std::path::PathBuf>,
+    /// For the parts of a split, which share GPUs with each other: the most ranks of the whole on one.
+    pub(super) least_ranks_per_gpu: usize,
 }
 
 impl Default for CommunicatorBuilder {
     fn default() -> Self {
         Self {
             timeout: Duration::from_secs(300),
-            workspace_bytes: 32 << 20,
+            point_to_point_timeout: None,
+            workspace_bytes: None,
+            least_ranks_per_gpu: 1,
             dependent_launch: true,
             join_timeout: Duration::from_secs(300),
             multicast: false,
@@ -60,6 +66,13 @@ impl CommunicatorBuilder {
     /// The default of 5 minutes outlasts a peer that is compiling or writing a checkpoint.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
+    }
+
+    /// The same for a receive that waits for its send, or a send for its receive. Unless set, it is the
+    /// [`timeout`](Self::timeout). Raise it for a pipeline whose stages wait for each other longer than
+    /// the ranks of a collective do.
+    pub fn point_to_point_timeout(self, timeout: Duration) -> Self {
+        Self { point_to_point_timeout: Some(timeout), ..self }
     }
 
     /// How long each step of [joining](Self::join) waits for the other ranks, in the same range. It
@@ -86,10 +99,10 @@ impl CommunicatorBuilder {
         Self { nccl_library: Some(path.into()), ..self }
     }
 
-    /// The most memory that each rank takes: from 256 KiB, and 32 KiB for each rank, to 16 GiB. It
-    /// is 32 MiB unless set. Messages of any size go through it in chunks.
+    /// The most memory that each rank takes: from 256 KiB, and 32 KiB for each rank, to 16 GiB. Unless
+    /// set, it is 32 MiB for up to two ranks and 64 MiB for more. Messages of any size go through it in chunks.
     pub fn workspace_bytes(self, workspace_bytes: usize) -> Self {
-        Self { workspace_bytes, ..self }
+        Self { workspace_bytes: Some(workspace_bytes), ..self }
     }
 
     /// Whether calls use programmatic dependent launch, which overlaps a call's start with the end
@@ -133,11 +146,26 @@ impl CommunicatorBuilder {
         Self { tuning, ..self }
     }
 
+    pub(super) fn timeouts(&self) -> Timeouts {
+        Timeouts {
+            collective: self.timeout,
+            point_to_point: self.point_to_point_timeout.unwrap_or(self.timeout),
+        }
+    }
+
+    /// For `world` ranks on one machine.
+    pub(super) fn workspace_bytes_for(&self, world: usize) -> usize {
+        self.workspace_bytes.unwrap_or(Layout::default_bytes(world))
+    }
+
     /// Checks them for `world` ranks on one machine.
     pub(super) fn check(&self, workspace_bytes: usize, world: usize) -> Result<()> {
         check_world(world)?;
-        for (argument, timeout) in [("timeout", self.timeout), ("join_timeout", self.join_timeout)]
-        {
+        for (argument, timeout) in [
+            ("timeout", self.timeout),
+            ("join_timeout", self.join_timeout),
+            ("point_to_point_timeout", self.timeouts().point_to_point),
+        ] {
             if !(Duration::from_millis(1)..=MAX_TIMEOUT).contains(&timeout) {
                 return Err(Error::invalid(
                     argument,

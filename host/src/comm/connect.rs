@@ -56,6 +56,8 @@ struct Sites {
     placements: Vec<Placement>,
     /// Whether every rank has a whole GPU.
     are_apart: bool,
+    /// Whether some have joined as threads of one process.
+    has_joined_threads: bool,
     is_pcie: bool,
 }
 
@@ -150,8 +152,11 @@ impl Setup<'_> {
             let Info { uuid, partition, .. } = *queue.device().info();
             ((uuid, partition), (uuid, std::process::id()))
         };
-        let all =
-            self.agree(Attempt::Host, Ok(Vec::from_iter(self.queues.iter().map(site))))?.concat();
+        // An earlier group's failure can last until the queues of all its ranks have been seen idle.
+        let drained = self.queues.iter().try_for_each(Queue::drain);
+        let all = self
+            .agree(Attempt::Host, drained.map(|()| Vec::from_iter(self.queues.iter().map(site))))?
+            .concat();
         let uuids: BTreeSet<_> = all.iter().map(|((uuid, _), _)| *uuid).collect();
         let splits = all.iter().map(|&((uuid, part), _)| (uuid, part.map(|(_, count)| count)));
         if splits.collect::<BTreeSet<_>>().len() > uuids.len() {
@@ -173,7 +178,8 @@ impl Setup<'_> {
             let placement = match self.memory {
                 Memory::Mapped(mapping) => Placement::uniform(mapping.ranks_per_gpu),
                 _ => Placement::of(rank, &all),
-            };
+            }
+            .at_least(self.builder.least_ranks_per_gpu);
             log!(
                 info,
                 rank = self.bootstrap.first_rank() + rank,
@@ -189,18 +195,19 @@ impl Setup<'_> {
             // An earlier group's failure on the queue would otherwise pass for one of the link.
             queue.synchronize_for_setup().map(|()| placement)
         };
-        // An earlier group's failure can last until all its queues are idle.
-        let drained = self.queues.iter().try_for_each(Queue::drain);
-        let placements = drained.and_then(|()| self.ranks().map(place).collect());
+        let placements = self.ranks().map(place).collect();
         let placements = self.step(Attempt::Host, "found the ranks' GPUs", placements)?;
-        Ok(Sites { placements, are_apart: uuids.len() == self.world, is_pcie })
+        let processes: BTreeSet<_> = all.iter().map(|(_, (_, process))| process).collect();
+        let has_joined_threads =
+            matches!(self.memory, Memory::Exported) && processes.len() < self.world;
+        Ok(Sites { placements, has_joined_threads, are_apart: uuids.len() == self.world, is_pcie })
     }
 
     fn attempt(&self, attempt: Attempt, sites: &Sites) -> Result<Vec<Communicator>, StepError> {
         let (builder, world, placements) = (self.builder, self.world, &sites.placements);
         let topology = Topology {
             world: world as u32,
-            layout: Layout::new(builder.workspace_bytes, world),
+            layout: Layout::new(builder.workspace_bytes_for(world), world),
             max_ranks_per_gpu: placements[0].max_ranks_per_gpu as u32,
             link: attempt.link(),
             is_pcie: sites.is_pcie && attempt != Attempt::Host,
@@ -222,6 +229,7 @@ impl Setup<'_> {
             let (workspace, addresses) = (&group.workspaces[index], &group.addresses[index]);
             let rank = Rank {
                 member: Arc::new(Member::new(Arc::clone(&group), index)),
+                queue: workspace.queue().clone(),
                 device_comm: workspace.device_comm(
                     addresses,
                     self.first_rank + index,
@@ -235,7 +243,13 @@ impl Setup<'_> {
                 early_blocks: Default::default(),
             };
             let open = Arc::new(Open(Arc::clone(&workspace.status)));
-            Communicator { rank, open, trap_on_failure: builder.trap_on_failure, fallback: None }
+            Communicator {
+                rank,
+                open,
+                settings: builder.clone(),
+                has_joined_threads: sites.has_joined_threads,
+                fallback: None,
+            }
         };
         let mut ranks: Vec<_> =
             kernels.into_iter().zip(placements).enumerate().map(communicator).collect();

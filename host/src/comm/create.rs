@@ -34,7 +34,7 @@ impl CommunicatorBuilder {
     /// As [`for_devices`](Self::for_devices), with one rank on each of `queues`.
     pub fn for_queues(&self, queues: &[Queue]) -> Result<Vec<Communicator>> {
         run_setup(|| {
-            self.check(self.workspace_bytes, queues.len())?;
+            self.check(self.workspace_bytes_for(queues.len()), queues.len())?;
             check_queues(queues)?;
             let (world, memory) = (queues.len(), Memory::Allocated);
             let bootstrap = Arc::new(InProcess::new(world));
@@ -187,7 +187,7 @@ impl CommunicatorBuilder {
         world: usize,
         here: Range<usize>,
     ) -> Result<Communicator> {
-        self.check(self.workspace_bytes, here.len())?;
+        self.check(self.workspace_bytes_for(here.len()), here.len())?;
         let hello = self.hello(queue, rank, world, here.clone())?;
         log!(info, rank, world, "waiting for the ranks {here:?} on a Unix socket");
         let setup = Setup {
@@ -208,7 +208,7 @@ impl CommunicatorBuilder {
         }
         let settings = [
             ("back end", if queue.device().is_emulated() { "emulator" } else { "CUDA" }.into()),
-            ("workspace_bytes", self.workspace_bytes.to_string()),
+            ("workspace_bytes", self.workspace_bytes_for(here.len()).to_string()),
             ("link", self.link.map_or("unset".into(), |link| link.to_string())),
             ("max_blocks", self.max_blocks.to_string()),
             ("multicast", self.multicast.to_string()),

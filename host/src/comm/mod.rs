@@ -7,6 +7,7 @@ mod create;
 mod inter_node;
 mod multicast;
 mod probe;
+mod split;
 mod submit;
 mod workspaces;
 
@@ -18,12 +19,14 @@ pub use abort::AbortHandle;
 pub use builder::CommunicatorBuilder;
 use bytemuck::Pod;
 
-use crate::collective::Rank;
+use crate::collective::{Rank, norm};
 use crate::log::log;
 use crate::plan::{Placement, shared_gpu};
 use crate::runtime::Status;
 use crate::transport::Member;
 use crate::{Buffer, Device, Error, Link, Queue, Result};
+
+const RESET_PURPOSE: &str = "to be reset: drop it and join again";
 
 /// One rank of a group, of 1 to 64 on each machine. It can be moved to a thread of its own.
 ///
@@ -52,7 +55,9 @@ use crate::{Buffer, Device, Error, Link, Queue, Result};
 pub struct Communicator {
     pub(crate) rank: Rank,
     open: Arc<Open>,
-    trap_on_failure: bool,
+    settings: CommunicatorBuilder,
+    /// One thread may then drive several ranks, so none can wait for another to register a buffer.
+    has_joined_threads: bool,
     fallback: Option<Error>,
 }
 
@@ -117,9 +122,41 @@ impl Communicator {
         self.fallback.as_ref()
     }
 
-    /// The queue that this rank's calls run on, and that their buffers must belong to.
+    /// The queue that this rank's next call runs on, and that their buffers must belong to.
     pub fn queue(&self) -> &Queue {
         self.rank.queue()
+    }
+
+    /// Moves this rank's later calls to another queue of its GPU. Each still runs after all earlier
+    /// ones, whichever queues those were on. Ranks need not move together.
+    ///
+    /// A rank on a queue of rankfold's own moves only to others of that kind. There, its first call
+    /// after a move also waits for whatever else the last queue holds by then.
+    ///
+    /// ```
+    /// use rankfold::{Communicator, Device, Op, Queue};
+    ///
+    /// let mut comm = Communicator::for_devices(&[Device::auto()?])?.remove(0);
+    /// let other = Queue::new(comm.queue().device())?;
+    /// let mut values = other.upload(&[1.0f32])?;
+    /// comm.set_queue(&other)?;
+    /// comm.all_reduce_in_place(&mut values, Op::Sum)?;
+    /// # Ok::<(), rankfold::Error>(())
+    /// ```
+    pub fn set_queue(&mut self, queue: &Queue) -> Result<()> {
+        if queue == self.queue() {
+            return Ok(());
+        }
+        self.rank.expect_one_machine("to move to another queue")?;
+        self.check_companion("queue", queue)?;
+        if queue.stream().is_lent() && self.rank.member.workspace().activity.order.is_none() {
+            let expected = "one of rankfold's own, as the rank was made on";
+            return Err(Error::invalid("queue", "over a stream of yours", expected));
+        }
+        norm::load_alone(queue, self.rank.placement.ranks_per_gpu, self.settings.dependent_launch)?;
+        self.report_to(queue)?;
+        self.rank.queue = queue.clone();
+        Ok(())
     }
 
     /// Makes a buffer of `len` zeros that all peers have mapped. An all-reduce can then read its
@@ -128,8 +165,12 @@ impl Communicator {
     ///
     /// In one call, the ranks must agree on which buffers are registered, on whether they work in
     /// place, and on whether their views start and end on 16 bytes. Where peers cannot map a
-    /// buffer, which is over host memory and over a [`Mapping`](crate::Mapping), this gives an
-    /// ordinary one.
+    /// buffer, which is over host memory, with multicast, over a [`Mapping`](crate::Mapping) and across
+    /// machines, this gives an ordinary one. So it does if some ranks have joined as threads of one
+    /// process.
+    ///
+    /// Ranks that have [joined](CommunicatorBuilder::join) as processes all make this call, each with any length. It
+    /// waits for their queues and for each other, and fails on all of them if it does on one.
     ///
     /// The memory of a dropped buffer is freed when this is next called with an idle queue, or with
     /// the group. After a failure a late peer may still write to it. So the queue's waits and
@@ -149,7 +190,16 @@ impl Communicator {
     /// # Ok::<(), rankfold::Error>(())
     /// ```
     pub fn registered_zeros<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
-        self.rank.member.workspace().registered_zeros(len)
+        if self.has_joined_threads || self.rank.inter_node().is_some() {
+            return self.queue().zeros(len);
+        }
+        let (member, timeout) = (&self.rank.member, self.settings.join_timeout);
+        member.workspace().registered_zeros(
+            self.queue(),
+            len,
+            self.rank(),
+            (&*member.group.bootstrap, timeout),
+        )
     }
 
     /// Makes the group usable again after a failure. Every rank calls this, each on its own thread.
@@ -168,22 +218,27 @@ impl Communicator {
     /// [`reset`](Self::reset) for one thread that holds every rank of a group that was made in one
     /// call.
     pub fn reset_all(ranks: &mut [Self]) -> Result<()> {
+        if let Some(first) = ranks.first() {
+            first.rank.expect_one_machine(RESET_PURPOSE)?;
+        }
+        Self::check_whole_group(ranks)?;
+        ranks[0].reset_with(&Vec::from_iter(0..ranks.len()))
+    }
+
+    fn check_whole_group(ranks: &[Self]) -> Result<()> {
         let first = ranks.first().ok_or(Error::WorldSize { world_size: 0 })?;
         let is_ours = |comm: &&Self| Arc::ptr_eq(&comm.rank.member.group, &first.rank.member.group);
         let (ours, world) = (ranks.iter().filter(is_ours).count(), first.world_size());
-        if (ours, ranks.len()) != (world, world) && first.rank.inter_node().is_none() {
+        if (ours, ranks.len()) != (world, world) {
             let actual = format!("{ours} ranks of a group and {} others", ranks.len() - ours);
             return Err(Error::invalid("ranks", actual, format!("all {world} ranks of one group")));
         }
-        first.reset_with(&Vec::from_iter(0..ours))
+        Ok(())
     }
 
     /// Resets the workspaces with these indices in this rank's group.
     fn reset_with(&self, indices: &[usize]) -> Result<()> {
-        if self.rank.inter_node().is_some() {
-            let expected = "on one to be reset: drop it and join again";
-            return Err(Error::invalid("self", "on several machines", expected));
-        }
+        self.rank.expect_one_machine(RESET_PURPOSE)?;
         let (rank, group) = (self.rank(), &self.rank.member.group);
         let reset = group.reset(indices, 2 * group.timeout + Duration::from_secs(1));
         match &reset {
@@ -227,7 +282,7 @@ impl Communicator {
 
     /// Only a trap reaches a caller who waits for the queue's stream without rankfold.
     fn trap_if_lent(&self, queue: &Queue) {
-        if self.trap_on_failure && queue.stream().is_lent() {
+        if self.settings.trap_on_failure && queue.stream().is_lent() {
             self.status().trap_on_failure();
         }
     }

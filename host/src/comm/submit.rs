@@ -8,7 +8,7 @@ use rankfold_kernels::protocol::device_comm::CallInfo;
 use crate::backend::KeepAlive;
 use crate::collective::{Call, Launcher};
 use crate::log::log;
-use crate::runtime::Region;
+use crate::runtime::{Region, UntypedFactor};
 use crate::{Communicator, Result};
 
 impl Communicator {
@@ -31,7 +31,7 @@ impl Communicator {
             digest: signature.digest(),
             outputs: [call.output, kind.second_output().unwrap_or(Region::empty(self.queue()))]
                 .map(Region::span),
-            compares: 1,
+            compares: kind.is_collective().into(),
             ..rank.device_comm.call
         };
         // A replay may hold collectives, and a capture could take one half without the other.
@@ -50,7 +50,7 @@ impl Communicator {
     /// Counts the queue's work so far among this rank's calls, because it uses the group's memory.
     pub(super) fn extend_latest_call(&self) -> Result<()> {
         let order = self.rank.member.workspace().activity.order.as_ref();
-        order.map_or(Ok(()), |order| order.end(&|| self.group()))
+        order.map_or(Ok(()), |order| order.end(self.queue().stream(), &|| self.member()))
     }
 
     /// Runs `launches` with the queue locked, behind the rank's earlier calls on any stream. A
@@ -62,20 +62,31 @@ impl Communicator {
         info: CallInfo,
         launches: impl FnOnce(&Launcher<'_>) -> Result<()>,
     ) -> Result<()> {
+        let activity = &self.rank.member.workspace().activity;
+        let mut latest = activity.lock();
+        if activity.order.is_none() {
+            latest.continue_on(self.queue())?;
+        }
         let mut queue = self.queue().lock()?;
         queue.keep_alive_in_graph(|| {
-            let regions = [call.input, call.output].into_iter().chain(call.kind.other_regions());
-            regions.filter_map(Region::keep_alive).chain([self.group(), self.open.clone()])
+            let regions = [call.input, call.output]
+                .into_iter()
+                .chain(call.kind.other_regions())
+                .chain(call.factor.and_then(UntypedFactor::region));
+            regions.filter_map(Region::keep_alive).chain([self.member(), self.open.clone()])
         });
-        if let Some(order) = &self.rank.member.workspace().activity.order {
-            order.begin(&|| self.group())?;
+        match &activity.order {
+            Some(order) => {
+                order.begin(queue.stream(), latest.name(self.queue()), &|| self.member())?
+            }
+            None => queue.order_graph_with(activity),
         }
         let on = Launcher::new(&self.rank, queue, call.topology(&self.rank), info);
         // SAFETY: planning has checked the outputs, which are freed in queue order.
         unsafe { on.enqueue(|| launches(&on)) }.and(self.extend_latest_call())
     }
 
-    fn group(&self) -> KeepAlive {
+    fn member(&self) -> KeepAlive {
         Arc::clone(&self.rank.member) as KeepAlive
     }
 }

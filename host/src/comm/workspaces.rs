@@ -33,7 +33,10 @@ impl Setup<'_> {
         };
         let (workspaces, addresses) =
             self.step(attempt, "made the workspaces", made)?.into_iter().unzip();
-        let (timeout, bootstrap) = (self.builder.timeout, Arc::clone(&self.bootstrap));
+        let (timeout, bootstrap) = (
+            self.builder.timeout.max(self.builder.timeouts().point_to_point),
+            Arc::clone(&self.bootstrap),
+        );
         Ok(Group { workspaces: Arc::new(workspaces), addresses, timeout, bootstrap })
     }
 
@@ -115,7 +118,7 @@ impl Setup<'_> {
             self.bootstrap.first_rank(),
             layout,
             place,
-            self.builder.timeout,
+            self.builder.timeouts(),
         )
     }
 }

@@ -13,9 +13,9 @@ use crate::{Link, Shape};
 // library.
 
 /// The most channels of a kernel with large blocks over NVLink. NCCL takes 16 to 64.
-const NVLINK_CHANNELS: u32 = 32;
+pub(super) const NVLINK_CHANNELS: u32 = 32;
 /// The same over PCIe, where FlashInfer found that stores from many blocks stall the bus.
-const PCIE_CHANNELS: u32 = 8;
+pub(super) const PCIE_CHANNELS: u32 = 8;
 /// The most channels of a kernel with small blocks, on one rank and on one GPU.
 const CHANNELS: u32 = 128;
 const GPU_CHANNELS: u32 = 256;

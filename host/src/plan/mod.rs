@@ -7,6 +7,7 @@
 mod budget;
 pub(crate) mod channels;
 mod codec;
+pub(crate) mod fifos;
 pub(crate) mod lamport;
 pub(crate) mod norm;
 mod reduction;

@@ -12,13 +12,14 @@ use crate::{Codec, Error, Result};
 
 /// How the ranks' values are combined: in rank order, in `f32`, and with one rounding to the
 /// element type, to nearest with ties to even. Subnormals and signed zeros are kept; a NaN's
-/// payload is not. It prints as its name in lower case.
+/// payload is not. `f64` is folded in `f64`, FP8 results saturate, and integers wrap. It prints as its name in lower case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Op {
     /// Addition.
     Sum,
-    /// The sum, divided by the number of ranks before it is rounded.
+    /// The sum, divided by the number of ranks before it is rounded. For integers, that is the wrapped
+    /// sum and the quotient goes toward zero.
     Average,
     /// Multiplication.
     Product,
@@ -147,6 +148,25 @@ impl Reduction {
     /// changes nothing.
     pub const fn narrowed(self, wire: Wire) -> Self {
         Self { wire: Some(wire), ..self }
+    }
+
+    /// Checks the options for a call on the general kernels, which `calls` names. It gives the
+    /// algorithm.
+    pub(crate) fn general_algorithm(self, calls: impl Fn() -> String) -> Result<Algorithm> {
+        match (self.codec.filter(|&codec| codec != Codec::Raw), self.wire, self.algorithm) {
+            (Some(codec), ..) => {
+                Err(Error::invalid("codec", codec, format!("raw or unset for {}", calls())))
+            }
+            (_, Some(wire), _) => {
+                Err(Error::invalid("wire", wire, format!("unset for {}", calls())))
+            }
+            (.., algorithm @ (Algorithm::Ring | Algorithm::Tree)) => Err(Error::invalid(
+                "algorithm",
+                algorithm,
+                format!("auto, one-shot, two-shot or pull for {}", calls()),
+            )),
+            (.., algorithm) => Ok(algorithm),
+        }
     }
 
     /// Whether every choice is left to the tuning table.

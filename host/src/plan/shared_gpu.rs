@@ -51,6 +51,15 @@ impl Placement {
         }
     }
 
+    /// With that many ranks on every GPU or more, some of which may be of other groups.
+    pub fn at_least(self, ranks: usize) -> Self {
+        Self {
+            ranks_per_gpu: self.ranks_per_gpu.max(ranks),
+            max_ranks_per_gpu: self.max_ranks_per_gpu.max(ranks),
+            ..self
+        }
+    }
+
     /// With that many ranks on every GPU, perhaps all of one process.
     pub fn uniform(ranks: usize) -> Self {
         Self { ranks_per_gpu: ranks, ranks_in_process: ranks, max_ranks_per_gpu: ranks }

@@ -1,7 +1,8 @@
-//! Whether a rank has calls pending, and the freeing of pinned memory, which needs none to have.
+//! The order of a rank's calls across queues, whether any are pending, and the freeing of pinned memory, which needs none to have.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
+use super::WeakQueue;
 use crate::backend::{self, CallOrder};
 use crate::{Queue, Result, lock};
 
@@ -10,14 +11,26 @@ static RANKS: Mutex<Vec<Weak<Activity>>> = Mutex::new(Vec::new());
 
 /// Where some work runs.
 pub(crate) struct Activity {
-    pub queue: Queue,
+    /// The one that it began on.
+    queue: Queue,
     /// Present for a rank on a lent stream, whose graphs may run on any other.
     pub order: Option<Box<dyn CallOrder>>,
+    /// It is locked around each call and each replay, after any operation and before any state.
+    latest: Mutex<Latest>,
+}
+
+/// The queues of a rank's latest calls.
+pub(crate) struct Latest {
+    /// Without an `order`, that of the last call or replay, whose work follows all earlier ones.
+    enqueued: Queue,
+    /// That of the last captured call or, with an `order`, of any last call. A lent stream may be
+    /// destroyed right after its call, so this does not hold it.
+    named: WeakQueue,
 }
 
 impl Activity {
     pub fn of_rank(queue: &Queue) -> Result<Arc<Self>> {
-        let this = Arc::new(Self { queue: queue.clone(), order: queue.stream().call_order()? });
+        let this = Self::new(queue, queue.stream().call_order()?);
         if !queue.device().is_emulated() {
             let mut ranks = lock(&RANKS);
             ranks.retain(|rank| rank.strong_count() > 0);
@@ -27,21 +40,68 @@ impl Activity {
     }
 
     /// All work on the queue.
-    #[cfg(feature = "cudarc")]
     pub fn of_queue(queue: &Queue) -> Arc<Self> {
-        Arc::new(Self { queue: queue.clone(), order: None })
+        Self::new(queue, None)
+    }
+
+    fn new(queue: &Queue, order: Option<Box<dyn CallOrder>>) -> Arc<Self> {
+        let latest = Mutex::new(Latest { enqueued: queue.clone(), named: queue.downgrade() });
+        Arc::new(Self { queue: queue.clone(), order, latest })
+    }
+
+    /// Keeps every other call and replay of the rank waiting.
+    #[inline]
+    pub fn lock(&self) -> MutexGuard<'_, Latest> {
+        lock(&self.latest)
     }
 
     /// Never waits, and is false when unsure. For a rank on a lent stream it does not touch that
     /// stream, on which the caller may be beginning a capture.
     pub fn is_idle(&self) -> bool {
-        self.order.as_ref().map_or_else(|| self.queue.is_idle(), |order| order.is_idle())
+        let are_queues_idle = || {
+            let latest = self.latest.try_lock().ok().map(|latest| latest.enqueued.clone());
+            self.queue.is_idle()
+                && latest.is_some_and(|latest| latest == self.queue || latest.is_idle())
+        };
+        self.order.as_ref().map_or_else(are_queues_idle, |order| order.is_idle())
     }
 
     /// Waits for all of it, whether or not a collective gave up.
     pub fn drain(&self) -> Result<()> {
         self.queue.drain()?;
-        self.order.as_ref().map_or(Ok(()), |order| order.wait())
+        let latest = self.lock().enqueued.clone();
+        self.order.as_ref().map_or_else(|| latest.drain(), |order| order.wait())
+    }
+}
+
+impl Latest {
+    /// Notes a call on `queue`, and returns whether the last that was noted was on another.
+    #[inline]
+    pub fn name(&mut self, queue: &Queue) -> bool {
+        let has_moved = !self.named.is(queue);
+        if has_moved {
+            self.named = queue.downgrade();
+        }
+        has_moved
+    }
+
+    /// For a rank without an `order`: puts the next call on `queue` behind the earlier ones. Those
+    /// outside a capture come before its replays.
+    #[inline]
+    pub fn continue_on(&mut self, queue: &Queue) -> Result<()> {
+        if self.enqueued == *queue && self.named.is(queue) {
+            return Ok(());
+        }
+        if !queue.stream().is_capturing() {
+            return self.replay_on(queue).map(|()| _ = self.name(queue));
+        }
+        let captured = self.named.upgrade().filter(|earlier| earlier.stream().is_capturing());
+        captured.map_or(Ok(()), |earlier| queue.follow(&earlier)).map(|()| _ = self.name(queue))
+    }
+
+    /// The same for a replay of calls that were captured on `queue`.
+    pub(super) fn replay_on(&mut self, queue: &Queue) -> Result<()> {
+        queue.follow(&self.enqueued).map(|()| self.enqueued = queue.clone())
     }
 }
 
@@ -55,16 +115,24 @@ pub(crate) fn free_spare_host_memory() {
     }
     let Ok(no_new_rank) = RANKS.try_lock() else { return };
     let ranks: Vec<_> = no_new_rank.iter().filter_map(Weak::upgrade).collect();
-    let mut no_new_launch = Vec::new();
-    for (at, rank) in ranks.iter().enumerate() {
-        if ranks[..at].iter().all(|earlier| earlier.queue != rank.queue) {
-            let Some(state) = rank.queue.try_state() else { return };
-            no_new_launch.push(state);
+    let Some(no_new_call) =
+        ranks.iter().map(|rank| rank.latest.try_lock().ok()).collect::<Option<Vec<_>>>()
+    else {
+        return;
+    };
+    let (mut queues, mut no_new_capture) = (Vec::new(), Vec::new());
+    for (rank, Latest { enqueued, .. }) in
+        ranks.iter().zip(no_new_call.iter().map(|latest| &**latest))
+    {
+        if !queues.contains(&enqueued) {
+            let Some(state) = enqueued.try_state() else { return };
+            no_new_capture.push(state);
+            queues.push(enqueued);
         }
         let is_idle = match &rank.order {
             // The caller can launch a graph at any time.
             Some(order) => order.is_idle() && !order.has_graphs(),
-            None => !rank.queue.stream().is_capturing() && rank.queue.stream().is_idle(),
+            None => !enqueued.stream().is_capturing() && enqueued.stream().is_idle(),
         };
         if !is_idle {
             return;

@@ -6,8 +6,11 @@ use std::ops::RangeBounds;
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use rankfold_kernels::Global;
+use rankfold_kernels::protocol::device_comm::MAX_WORLD;
 
-use crate::backend::Sharing;
+use super::Activity;
+use crate::backend::{Imported, Sharing};
 use crate::{Error, Queue, Result, View, ViewMut};
 
 /// `T`s in device memory, aligned to 16 bytes at least.
@@ -91,6 +94,27 @@ impl<T: Pod> Buffer<T> {
         Ok(buffer)
     }
 
+    /// Takes over `mapping`, which has the [`exported_bytes`](Allocation::exported_bytes) for `len`
+    /// elements, and waits for the queue. `addresses` says where each rank has mapped it.
+    pub(crate) fn exported(
+        queue: &Queue,
+        len: usize,
+        registry: u64,
+        mapping: Box<dyn Imported>,
+        addresses: &[u64],
+    ) -> Result<Self> {
+        let (address, bytes) = (mapping.address(), len * size_of::<T>());
+        let (queue, registry, mapping) = (queue.clone(), Some(registry), Some(mapping));
+        let allocation = Allocation { queue, address, bytes, registry, is_unused: false, mapping };
+        let offsets = Vec::from_iter(addresses.iter().map(|theirs| theirs.wrapping_sub(address)));
+        let (table, offsets) =
+            (allocation.peer_offsets().address(), bytemuck::cast_slice(&offsets));
+        // SAFETY: the table lies in the mapping, which nothing uses yet.
+        allocation.queue.copy(offsets.len(), |to| unsafe { to.write(table, offsets) })?;
+        allocation.fill(0)?;
+        Ok(Self { allocation: Arc::new(allocation), len, element: PhantomData })
+    }
+
     fn uninitialized(queue: &Queue, len: usize, registry: Option<u64>) -> Result<Self> {
         let sharing = if registry.is_some() { Sharing::Peers } else { Sharing::Private };
         let bytes = len as u128 * size_of::<T>() as u128;
@@ -112,21 +136,20 @@ impl<T> fmt::Debug for Buffer<T> {
 /// Untyped memory, freed in the order of its queue.
 pub(crate) struct Allocation {
     pub queue: Queue,
-    /// 0 if there are no bytes.
+    /// 0 if there are no bytes and no mapping.
     pub address: u64,
     bytes: usize,
     /// The number of the rank's registry that it is in, if any.
     pub registry: Option<u64>,
     /// Set by an owner who knows that all work on it has ended.
     pub is_unused: bool,
+    /// Present if it is not from a pool, but has been exported to other processes.
+    mapping: Option<Box<dyn Imported>>,
 }
 
 impl Allocation {
     pub fn new(queue: &Queue, bytes: u128, sharing: Sharing) -> Result<Self> {
-        let no_room = || Error::OutOfMemory {
-            device: queue.device().to_string(),
-            request: format!("{bytes} bytes"),
-        };
+        let no_room = || no_room(queue, bytes);
         let size = isize::try_from(bytes).map_err(|_| no_room())?.unsigned_abs();
         queue.device().retired().sweep();
         let _no_new_capture = queue.state();
@@ -135,7 +158,30 @@ impl Allocation {
             0 => 0,
             _ => queue.stream().allocate(size, sharing)?.ok_or_else(no_room)?,
         };
-        Ok(Self { queue: queue.clone(), address, bytes: size, registry: None, is_unused: false })
+        Ok(Self {
+            queue: queue.clone(),
+            address,
+            bytes: size,
+            registry: None,
+            is_unused: false,
+            mapping: None,
+        })
+    }
+
+    /// What to export for `len` elements of `T`: those, and then the [table](Self::peer_offsets).
+    pub fn exported_bytes<T>(queue: &Queue, len: usize) -> Result<usize> {
+        let bytes = len as u128 * size_of::<T>() as u128;
+        let all = isize::try_from(bytes.next_multiple_of(8) + 8 * MAX_WORLD as u128);
+        all.map(isize::unsigned_abs).map_err(|_| no_room(queue, bytes))
+    }
+
+    /// A table of what to add to an address in it to get each rank's, or 0 if all ranks have the same.
+    pub fn peer_offsets(&self) -> Global<u64> {
+        Global::new(
+            self.mapping
+                .as_ref()
+                .map_or(0, |_| self.address + self.bytes.next_multiple_of(8) as u64),
+        )
     }
 
     /// Sets every byte, before any later work on the queue. No pending work may use the memory.
@@ -150,9 +196,15 @@ impl Allocation {
     }
 }
 
+fn no_room(queue: &Queue, bytes: u128) -> Error {
+    Error::OutOfMemory { device: queue.device().to_string(), request: format!("{bytes} bytes") }
+}
+
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if self.bytes > 0 {
+        if let Some(mapping) = self.mapping.take() {
+            self.queue.device().retired().keep(&Activity::of_queue(&self.queue), Arc::new(mapping));
+        } else if self.bytes > 0 {
             let _no_new_capture = self.queue.state();
             // SAFETY: every use was enqueued on this queue. A graph or a group that could make
             // further use of it keeps it alive.

@@ -6,15 +6,19 @@ use std::fmt;
 use bytemuck::Pod;
 use half::{bf16, f16};
 use rankfold_kernels::float::FloatType;
+use rankfold_kernels::number::NumberType;
 
+use super::{F8E4M3, F8E5M2};
 use crate::{Error, Result};
 
-/// `f32`, [`f16`](struct@f16) or [`bf16`].
-pub trait Element: Pod + Send + Sync + sealed::Float {}
+/// A type that can be reduced: one of the [`DataType`]s.
+pub trait Number: Pod + Send + Sync + sealed::Tagged {}
+
+/// `f32`, [`f16`](struct@f16) or [`bf16`], which the norm, the codecs and training take.
+pub trait Element: Number + sealed::Float {}
 
 pub(crate) mod sealed {
     /// The tag has the type's size, on which the bounds of every call rest.
-    #[cfg_attr(not(feature = "cudarc"), expect(dead_code, reason = "only `NcclType` asks for it"))]
     pub trait Tagged {
         #[doc(hidden)]
         const DATA_TYPE: super::DataType;
@@ -27,10 +31,8 @@ pub(crate) mod sealed {
 }
 
 macro_rules! data_types {
-    ($($name:ident: $rust:ty, nccl $code:literal $(, reduced as $float:ident)?;)*) => {
-        /// The type of a tensor's elements. It prints as its name in Rust.
-        ///
-        /// Reductions take `F16`, `Bf16` and `F32`. The collectives that only copy take all.
+    ($($name:ident: $rust:ty, nccl $code:literal, $number:ident $(, also as $float:ident)?;)*) => {
+        /// The type of a tensor's elements. It prints as its name in lower case.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum DataType {
@@ -45,6 +47,10 @@ macro_rules! data_types {
             /// Its `ncclDataType_t`.
             pub(crate) const fn nccl_code(self) -> i32 {
                 match self { $(Self::$name => $code,)* }
+            }
+
+            const fn number(self) -> NumberType {
+                match self { $(Self::$name => NumberType::$number,)* }
             }
 
             const fn float(self) -> Option<FloatType> {
@@ -65,6 +71,8 @@ macro_rules! data_types {
         }
 
         $(
+            impl Number for $rust {}
+
             impl sealed::Tagged for $rust {
                 const DATA_TYPE: DataType = DataType::$name;
             }
@@ -80,17 +88,20 @@ macro_rules! data_types {
     };
 }
 
+// The three with a `FloatType` have the fast kernels.
 data_types! {
-    I8: i8, nccl 0;
-    U8: u8, nccl 1;
-    I32: i32, nccl 2;
-    U32: u32, nccl 3;
-    I64: i64, nccl 4;
-    U64: u64, nccl 5;
-    F16: f16, nccl 6, reduced as F16;
-    Bf16: bf16, nccl 9, reduced as Bf16;
-    F32: f32, nccl 7, reduced as F32;
-    F64: f64, nccl 8;
+    I8: i8, nccl 0, I8;
+    U8: u8, nccl 1, U8;
+    I32: i32, nccl 2, I32;
+    U32: u32, nccl 3, U32;
+    I64: i64, nccl 4, I64;
+    U64: u64, nccl 5, U64;
+    F16: f16, nccl 6, F16, also as F16;
+    Bf16: bf16, nccl 9, BF16, also as Bf16;
+    F32: f32, nccl 7, F32, also as F32;
+    F64: f64, nccl 8, F64;
+    F8E4M3: F8E4M3, nccl 10, E4M3;
+    F8E5M2: F8E5M2, nccl 11, E5M2;
 }
 
 /// As in `cudarc::nccl`.
@@ -134,14 +145,28 @@ impl ElementType {
         bytes.checked_div(self.bytes()).unwrap_or(0)
     }
 
-    /// The type as a reduction's kernel knows it, if it can be reduced.
+    /// The type as the fast kernels know it, if they do.
     #[inline]
-    pub fn float(self) -> Result<FloatType> {
-        let float = if let Self::Listed(listed) = self { listed.float() } else { None };
-        float.ok_or_else(|| Error::invalid("data type", self, "f32, f16 or bf16 in a reduction"))
+    pub fn as_float(self) -> Option<FloatType> {
+        if let Self::Listed(listed) = self { listed.float() } else { None }
     }
 
-    fn bytes(self) -> usize {
+    /// The same, where only those will do.
+    #[inline]
+    pub fn float(self) -> Result<FloatType> {
+        self.as_float()
+            .ok_or_else(|| Error::invalid("data type", self, "f32, f16 or bf16 in this call"))
+    }
+
+    /// The type as the general reductions know it.
+    pub fn number(self) -> Result<NumberType> {
+        match self {
+            Self::Listed(listed) => Ok(listed.number()),
+            Self::Other { .. } => Err(Error::invalid("data type", self, "a number in a reduction")),
+        }
+    }
+
+    pub fn bytes(self) -> usize {
         match self {
             Self::Listed(listed) => listed.bytes(),
             Self::Other { bytes, .. } => bytes,

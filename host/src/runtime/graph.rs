@@ -2,7 +2,9 @@
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
 
+use super::Activity;
 use super::queue::Captured;
 use crate::backend::{KeepAlive, Recording};
 use crate::{Queue, Result};
@@ -16,6 +18,8 @@ pub struct Graph {
     queue: Queue,
     /// Other queues whose calls it holds. A replay counts as work on those too.
     forked: Vec<Queue>,
+    /// Each rank that it has calls of, with the queue of each call, in an order that all graphs share.
+    ranks: Vec<(Arc<Activity>, Queue)>,
     _uses: Vec<KeepAlive>,
 }
 
@@ -55,18 +59,24 @@ impl Queue {
             state.leads_capture = false;
             std::mem::take(&mut state.forked)
         };
-        let (recording, uses) = {
+        let (mut uses, mut ranks) = (Vec::new(), Vec::new());
+        let recording = {
             let mut states = Self::states(forked.iter().chain([self]));
             let joined = forked.iter().try_for_each(|other| self.stream().follow(other.stream()));
             let recording = self.stream().end_capture();
             let is_whole =
                 states.iter().try_for_each(|each| each.refuse_if_blocked("end a capture"));
-            let uses = states.iter_mut().filter_map(|state| state.captured.take());
-            (joined.and(is_whole).and(recording), uses.flat_map(|captured| captured.uses).collect())
+            for (queue, state) in forked.iter().chain([self]).zip(&mut states) {
+                let Some(captured) = state.captured.take() else { continue };
+                uses.extend(captured.uses);
+                ranks.extend(captured.ranks.into_iter().map(|rank| (rank, queue.clone())));
+            }
+            joined.and(is_whole).and(recording)
         };
         drop(operation);
         outcome.unwrap_or_else(|panic| resume_unwind(panic))?;
-        Ok(Graph { recording: recording?, queue: self.clone(), forked, _uses: uses })
+        ranks.sort_by_key(|(rank, _)| Arc::as_ptr(rank));
+        Ok(Graph { recording: recording?, queue: self.clone(), forked, ranks, _uses: uses })
     }
 
     /// Prepares for work that this queue hands to `helper`, on the same device: if this one is
@@ -113,9 +123,14 @@ impl Graph {
     pub fn replay(&self) -> Result<()> {
         let queues = || self.forked.iter().chain([&self.queue]);
         let _operations = Queue::lock_all(queues(), Queue::lock_operation);
+        queues().try_for_each(|queue| queue.refuse_during_capture("replay a graph"))?;
+        let mut no_other_call = Vec::new();
+        for calls in self.ranks.chunk_by(|a, b| Arc::ptr_eq(&a.0, &b.0)) {
+            let latest = no_other_call.push_mut(calls[0].0.lock());
+            calls.iter().try_for_each(|(_, queue)| latest.replay_on(queue))?;
+        }
         let mut states = Queue::states(queues());
-        for (queue, state) in queues().zip(&mut states) {
-            queue.refuse_during_capture("replay a graph")?;
+        for state in &mut states {
             state.refuse_if_blocked("replay a graph")?;
             state.watched.check(false)?;
         }

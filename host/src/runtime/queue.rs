@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::thread::{self, ThreadId};
 
 use super::watched::Watched;
-use super::{IndexStatus, Status};
+use super::{Activity, IndexStatus, Status};
 use crate::backend::{KeepAlive, Stream};
 use crate::{Device, Error, Result, lock};
 
@@ -18,6 +18,11 @@ pub(crate) struct WeakQueue(Weak<Inner>);
 impl WeakQueue {
     pub fn upgrade(&self) -> Option<Queue> {
         self.0.upgrade().map(Queue)
+    }
+
+    #[inline]
+    pub fn is(&self, queue: &Queue) -> bool {
+        self.0.as_ptr() == Arc::as_ptr(&queue.0)
     }
 }
 
@@ -57,6 +62,8 @@ pub(super) struct Captured {
     thread: ThreadId,
     /// All that the captured launches use.
     pub uses: Vec<KeepAlive>,
+    /// The ranks whose calls it holds, and that a replay must order itself with.
+    pub ranks: Vec<Arc<Activity>>,
 }
 
 impl Queue {
@@ -264,11 +271,22 @@ impl LockedQueue<'_> {
             captured.uses.extend(uses());
         }
     }
+
+    /// During one of our own captures, has each replay follow the earlier calls of a `rank`.
+    #[inline]
+    pub fn order_graph_with(&mut self, rank: &Arc<Activity>) {
+        let ranks = self.state.captured.as_mut().map(|captured| &mut captured.ranks);
+        if let Some(ranks) =
+            ranks.filter(|ranks| !ranks.iter().any(|known| Arc::ptr_eq(known, rank)))
+        {
+            ranks.push(Arc::clone(rank));
+        }
+    }
 }
 
 impl Captured {
     pub fn by_this_thread() -> Self {
-        Self { thread: thread::current().id(), uses: Vec::new() }
+        Self { thread: thread::current().id(), uses: Vec::new(), ranks: Vec::new() }
     }
 }
 

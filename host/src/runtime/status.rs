@@ -9,29 +9,40 @@ use rankfold_kernels::local::train::expand::{NOT_ASCENDING, OUT_OF_RANGE};
 use rankfold_kernels::protocol::launch::{NO_TRAP, TRAP_NOW, TRAP_WHEN_PRINTED, TRAP_WORD};
 use rankfold_kernels::protocol::signature::Field;
 use rankfold_kernels::protocol::wait::{
-    ABORTED, ELSEWHERE, LOST, LOST_WORD, MISMATCH, MISMATCH_ELSEWHERE, STALLED,
+    ABORTED, ELSEWHERE, LOST, LOST_WORD, MISMATCH, MISMATCH_ELSEWHERE, POINT_TO_POINT, STALLED,
 };
 
 use super::trap;
-use crate::backend::HostWords;
+use crate::backend::{HostWords, Stream};
 use crate::log::log;
 use crate::{Device, Error, Result, lock};
 
 const CAUSE_WORD: usize = 0;
 
+/// How long a rank waits for another.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Timeouts {
+    pub collective: Duration,
+    pub point_to_point: Duration,
+}
+
 /// One rank's status words. The rank's workspace and its queue share them, so that a failure is
 /// reported even if the communicator is dropped first.
 pub(crate) struct Status {
     words: Box<dyn HostWords>,
+    /// The first two have a bit for each peer that has left.
+    departed: Box<dyn HostWords>,
     /// Among the ranks of this machine, as a kernel names its peers.
     rank: usize,
     /// The number that this machine's first rank has in the whole world.
     first_rank: usize,
-    timeout: Duration,
+    pub timeouts: Timeouts,
     /// Whether a failure traps. It is locked while the word for that changes.
     traps: Mutex<bool>,
     /// The group's GPUs, once a call has let the peers write to this rank's buffers.
     writers: OnceLock<Vec<Device>>,
+    /// Among ranks that have joined: whether a peer may still run kernels of the group.
+    peers_remain: Mutex<Option<Box<dyn Fn() -> bool + Send>>>,
     reported: AtomicBool,
     closed: AtomicBool,
     released: AtomicBool,
@@ -40,27 +51,33 @@ pub(crate) struct Status {
 
 impl Status {
     pub fn new(
-        words: Box<dyn HostWords>,
+        stream: &dyn Stream,
         rank: usize,
         first_rank: usize,
-        timeout: Duration,
-    ) -> Self {
-        Self {
-            words,
+        timeouts: Timeouts,
+    ) -> Result<Self> {
+        Ok(Self {
+            words: stream.host_words()?,
+            departed: stream.host_words()?,
             rank,
             first_rank,
-            timeout,
+            timeouts,
             traps: false.into(),
             writers: OnceLock::new(),
+            peers_remain: Mutex::default(),
             reported: false.into(),
             closed: false.into(),
             released: false.into(),
             resets: 0.into(),
-        }
+        })
     }
 
     pub fn address(&self) -> u64 {
         self.words.address()
+    }
+
+    pub fn departed_address(&self) -> u64 {
+        self.departed.address()
     }
 
     #[inline]
@@ -81,8 +98,11 @@ impl Status {
     fn error(&self, cause: u32) -> Error {
         let (first, number) = (self.first_rank, cause % MISMATCH);
         let (rank, peer, timeout) =
-            (first + self.rank, first + number as usize % 256, self.timeout);
+            (first + self.rank, first + number as usize % 256, self.timeouts.collective);
         let cause = match cause - number {
+            0 if number >= POINT_TO_POINT => {
+                return Error::Timeout { rank, peer, timeout: self.timeouts.point_to_point };
+            }
             0 => return Error::Timeout { rank, peer, timeout },
             MISMATCH => {
                 return Error::Mismatch {
@@ -117,9 +137,13 @@ impl Status {
         self.fail(ABORTED);
     }
 
-    /// Cuts short every wait from now on, because a peer of this machine has left.
+    /// Cuts short every wait of a collective from now on, and every other wait for `peer`, which was on
+    /// this machine and has left. One thread makes all of these calls.
     pub fn lose(&self, peer: usize) {
-        self.words.set(LOST_WORD, 1 + peer as u32);
+        self.departed.set(peer / 32, self.departed.get(peer / 32) | 1 << (peer % 32));
+        if self.words.get(LOST_WORD) == 0 {
+            self.words.set(LOST_WORD, 1 + peer as u32);
+        }
     }
 
     pub fn has_failed(&self) -> bool {
@@ -167,11 +191,18 @@ impl Status {
         self.writers.get_or_init(devices);
     }
 
-    /// The GPUs from which a peer may still write to the buffers of a call that failed.
+    pub fn set_peers_remain(&self, test: Box<dyn Fn() -> bool + Send>) {
+        *lock(&self.peers_remain) = Some(test);
+    }
+
+    /// Not empty while a peer may still write to the buffers of a call that failed. It has the GPUs of
+    /// those in this process.
     pub(super) fn late_writers(&self) -> &[Device] {
-        let writers =
-            self.writers.get().filter(|_| self.has_failed() && !self.released.load(Acquire));
-        writers.map_or(&[], Vec::as_slice)
+        let may_run = || {
+            !self.released.load(Acquire)
+                || lock(&self.peers_remain).as_ref().is_some_and(|test| test())
+        };
+        self.writers.get().filter(|_| self.has_failed() && may_run()).map_or(&[], Vec::as_slice)
     }
 
     /// Records that no more calls can be made.
@@ -179,8 +210,11 @@ impl Status {
         self.closed.store(true, Relaxed);
     }
 
-    /// Records that no kernel of the group can run any more.
+    /// Records that no kernel of the ranks of this set-up can run any more.
     pub fn release(&self) {
+        if !self.has_failed() || self.writers.get().is_none() {
+            lock(&self.peers_remain).take();
+        }
         self.released.store(true, Release);
     }
 

@@ -240,6 +240,11 @@ impl<'a> Region<'a> {
         self.owner?.registry
     }
 
+    /// See [`Allocation::peer_offsets`].
+    pub fn peer_offsets(self) -> Global<u64> {
+        self.owner.map_or(Global::new(0), |owner| owner.peer_offsets())
+    }
+
     pub fn span(self) -> Span {
         Span { start: Global::new(self.address), bytes: self.bytes as u64 }
     }

@@ -13,6 +13,7 @@ pub(crate) struct Group {
     pub workspaces: Arc<Vec<Workspace>>,
     /// Where each of those finds all workspaces.
     pub addresses: Vec<Addresses>,
+    /// The longer of the two.
     pub timeout: Duration,
     pub bootstrap: Arc<dyn Bootstrap + Send + Sync>,
 }

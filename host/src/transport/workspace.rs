@@ -13,7 +13,7 @@ use super::layout::{CONTROL_BYTES, COUNTS_OFFSET, Layout, STATE_OFFSET};
 use super::registry::Registry;
 use crate::backend::{HostMemory, Imported, Multicast, Sharing};
 use crate::bootstrap::Liveness;
-use crate::runtime::{Activity, Allocation, Region, Status, WeakQueue};
+use crate::runtime::{Activity, Allocation, Region, Status, Timeouts, WeakQueue};
 use crate::{Link, Queue, Result, lock};
 
 pub(crate) struct Workspace {
@@ -77,9 +77,13 @@ impl Workspace {
         first_rank: usize,
         layout: Layout,
         place: Place,
-        timeout: Duration,
+        timeouts: Timeouts,
     ) -> Result<Self> {
-        let registry = matches!(place, Place::New(Link::Peer)).then(Registry::new);
+        let registry = match place {
+            Place::New(Link::Peer) => Some(Registry::new(false)),
+            Place::Imported(Link::Peer, _, None) => Some(Registry::new(true)),
+            _ => None,
+        };
         let (address, memory) = match place {
             Place::New(Link::Peer) => {
                 let owned = Allocation::new(queue, layout.bytes() as u128, Sharing::Peers)?;
@@ -96,7 +100,7 @@ impl Workspace {
             }
         };
         let control = Allocation::new(queue, CONTROL_BYTES as u128, Sharing::Private)?;
-        let status = Arc::new(Status::new(queue.stream().host_words()?, rank, first_rank, timeout));
+        let status = Arc::new(Status::new(queue.stream(), rank, first_rank, timeouts)?);
         queue.watch(&status)?;
         let activity = Activity::of_rank(queue)?;
         Ok(Self {
@@ -116,6 +120,7 @@ impl Workspace {
     pub fn watch_peers(&self, rank: usize, mut liveness: Liveness) -> Result<()> {
         let status = Arc::clone(&self.status);
         liveness.watch(rank, move |peer| status.lose(peer))?;
+        self.status.set_peers_remain(liveness.peers_remain(rank));
         self.liveness.get_or_init(|| liveness);
         Ok(())
     }
@@ -135,6 +140,7 @@ impl Workspace {
         self.activity.drain().and_then(|()| followers.iter().try_for_each(Queue::drain))
     }
 
+    /// The one that the rank was made on.
     pub fn queue(&self) -> &Queue {
         &self.control.queue
     }
@@ -174,6 +180,11 @@ impl Workspace {
         self.step_counts().at(MAX_CHANNELS.into())
     }
 
+    /// The slots that each end of a FIFO has passed.
+    pub fn fifo_counts(&self) -> Global<u32> {
+        self.barrier_counts().at(MAX_CHANNELS.into())
+    }
+
     /// The handle that this rank's kernels get.
     pub fn device_comm(&self, addresses: &Addresses, rank: usize, timeout: Duration) -> DeviceComm {
         let workspaces = &addresses.workspaces;
@@ -181,7 +192,7 @@ impl Workspace {
             call: CallInfo {
                 signature: Default::default(),
                 outputs: [Region::empty(self.queue()).span(); 2],
-                slots_packs: self.layout.signatures_start_packs(),
+                slots_packs: self.layout.signatures_packs,
                 compares: 0,
                 digest: 0,
             },

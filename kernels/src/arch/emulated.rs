@@ -78,7 +78,7 @@ pub(crate) fn no_unroll() {}
 #[doc(hidden)]
 #[macro_export]
 macro_rules! ptx_entry {
-    ($name:expr, $kernel:ty) => {};
+    ($name:expr, $kernel:ty $(, $arguments:expr)?) => {};
 }
 
 #[derive(Clone, Copy)]
@@ -87,6 +87,10 @@ pub(crate) struct Core<'a>(&'a dyn Processor);
 // The emulator checks every access, so none of these is unsafe here. They keep the GPU's
 // signatures.
 impl Core<'_> {
+    pub unsafe fn argument(self, array: &[u64], _: usize, index: u32) -> u64 {
+        array[index as usize]
+    }
+
     pub fn index(self) -> u32 {
         self.0.position().index
     }

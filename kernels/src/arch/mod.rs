@@ -109,6 +109,18 @@ impl Thread<'_> {
         self.index() / WARP_SIZE
     }
 
+    /// Reads a word of an `array` in the kernel's arguments. Indexing that would copy all of them to
+    /// local memory.
+    ///
+    /// # Safety
+    /// The kernel is of a [family](crate::family), the array starts `offset_bytes` into its arguments,
+    /// and `index` lies in it.
+    #[inline(always)]
+    pub(crate) unsafe fn argument(self, array: &[u64], offset_bytes: usize, index: u32) -> u64 {
+        // SAFETY: the caller's duties are the instruction's.
+        unsafe { self.0.argument(array, offset_bytes, index) }
+    }
+
     /// Loads a value that no other thread is writing.
     ///
     /// # Safety

@@ -35,7 +35,7 @@ impl Kernel for Agree {
                 give_up(t, comm, status - 1);
                 has_failed = true;
             }
-            launch::exit(t, comm, has_failed, 0, 0);
+            launch::exit(t, comm, has_failed, 0, 0, || ());
         }
     }
 }

@@ -27,8 +27,8 @@ pub(super) const REGISTERS: [u32; 3] = [48, 64, 96];
 ///
 /// A launch is sound if `comm` describes a live communicator, the spans are live, equally long and
 /// either the same or disjoint, a chunk fits a Lamport buffer, and every block is whole warps and has
-/// a column. An `EXACT` kernel also needs `N` ranks and
-/// whole spans, and always sums.
+/// a column. The output may also be empty. An `EXACT` kernel also needs `N` ranks and whole spans, and
+/// always sums.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Args {

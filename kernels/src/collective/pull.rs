@@ -14,7 +14,7 @@ use crate::protocol::peer_barrier::{self, Header, PeerBarrier};
 use crate::reduce_op::ReduceOp;
 use crate::span::{Span, Window};
 use crate::unroll::{strided, unroll};
-use crate::{Kernel, Pack, Shared, Thread};
+use crate::{Global, Kernel, Pack, Shared, Thread};
 
 /// The stages of shared memory that a staged launch goes round.
 const STAGES: u32 = 3;
@@ -36,6 +36,8 @@ pub struct Args {
     pub schedule: Schedule,
     pub input: Span,
     pub output: Span,
+    /// See [`Header::offsets`].
+    pub offsets: [Global<u64>; 2],
     pub dtype: FloatType,
     pub op: ReduceOp,
     /// Non-zero for two shots.
@@ -61,8 +63,9 @@ impl<const N: usize, const U: usize, const EXACT: bool, const STAGED: bool>
     /// Returns whether the rank has given up.
     #[inline(always)]
     unsafe fn data(t: Thread<'_>, args: &Args) -> bool {
-        let Args { ref comm, ref schedule, input, output, .. } = *args;
-        let header = Header { input: input.start, output: output.start, terms: args.terms() };
+        let Args { ref comm, ref schedule, input, output, offsets, .. } = *args;
+        let header =
+            Header { input: input.start, output: output.start, offsets, terms: args.terms() };
         t.wait_for_previous_launch();
         if comm.admit_early != 0 {
             t.admit_next_launch();

@@ -1,5 +1,5 @@
-//! The exact two-shot over [channels](crate::protocol::channel), and its first half, the
-//! reduce-scatter.
+//! The exact two-shot over [channels](crate::protocol::channel): the all-reduce, the reduce, and
+//! their first half, the reduce-scatter.
 //!
 //! A unit is one pack of each owner. A chunk is scattered in one step, folded and handed on in the
 //! next, and written out in the third. An inbox has a slot for each peer's input, by the distance
@@ -12,10 +12,9 @@ use crate::protocol::channel::{Program, Schedule, Step};
 use crate::protocol::device_comm::{DeviceComm, Ranks};
 use crate::protocol::launch;
 use crate::protocol::segment::{Shares, arrived, relay, segments};
-use crate::protocol::wait::rolled;
 use crate::reduce_op::ReduceOp;
 use crate::span::Window;
-use crate::unroll::unroll;
+use crate::unroll::{rolled, unroll};
 use crate::{Global, Kernel, Pack, Thread, warp};
 
 /// The packs that a lane copies at a time.
@@ -39,7 +38,8 @@ impl Delivery {
 /// A launch is sound if it meets the conditions of [`Schedule::run`] and the buffers are live.
 ///
 /// An all-reduce has a depth of 2 and `2W - 1` slots. Its buffers are dealt to all ranks, equally
-/// long, and the same or disjoint. A reduce-scatter has a depth of 1 and `W - 1` slots. Its input
+/// long, and the same or disjoint. So are those of a reduce, but only its root has an output. A
+/// reduce-scatter has a depth of 1 and `W - 1` slots. Its input
 /// has a part for each rank, and its output is this rank's part or is disjoint.
 ///
 /// An `EXACT` kernel also needs `N` ranks, and a sum or an average.
@@ -53,8 +53,10 @@ pub struct Args {
     pub dtype: FloatType,
     pub op: ReduceOp,
     pub delivery: Delivery,
-    /// Non-zero for an all-reduce.
+    /// Non-zero unless it is a reduce-scatter.
     pub gathers: u32,
+    /// The first and the end of the distances to the ranks whose inboxes get each result at once.
+    pub result_inboxes: [u32; 2],
 }
 
 /// A lane folds `U` packs of each of `N` ranks at a time.
@@ -82,18 +84,11 @@ pub(crate) struct Steps<'a, const N: usize, const U: usize, const EXACT: bool, c
 impl<const N: usize, const U: usize, const EXACT: bool> Program for Steps<'_, N, U, EXACT, false> {
     #[inline(always)]
     unsafe fn step(&mut self, t: Thread<'_>, step: Step<'_>) {
-        let Args { schedule: Schedule { chunk, .. }, output, gathers, .. } = *self.0;
         // SAFETY: the conditions of `Args` cover the spans and the inboxes. In place, a chunk is
         // written out only after the step that read it, or by the thread that read it.
         unsafe {
             self.scatter_and_reduce::<SEGMENT>(t, step);
-            let Some(first) = step.chunk(2).filter(|_| gathers != 0) else { return };
-            for (peer, start) in segments::<SEGMENT>(t, self.ranks().world() - 1, chunk) {
-                let owner = self.ranks().after(peer + 1);
-                let output = output.chunk(owner, first, chunk);
-                let from = arrived(self.result(step, owner), output);
-                relay::<SEGMENT, false>(t, start, from, output, iter::empty());
-            }
+            self.write_out::<SEGMENT>(t, step);
         }
     }
 }
@@ -104,6 +99,26 @@ impl<const N: usize, const U: usize, const EXACT: bool, const FUSED: bool>
     /// A step's work on the two latest chunks, in segments of `S`.
     #[inline(always)]
     pub unsafe fn scatter_and_reduce<const S: usize>(&self, t: Thread<'_>, step: Step<'_>) {
+        // SAFETY: the caller has the same duties.
+        unsafe {
+            self.scatter_and::<S>(
+                t,
+                step,
+                #[inline(always)]
+                |first, start| self.reduce(t, step, first, start),
+            );
+        }
+    }
+
+    /// The same, where `reduce` folds a segment of `U` of this rank's chunk. It gets the chunk's first
+    /// unit, and the segment's first pack.
+    #[inline(always)]
+    pub unsafe fn scatter_and<const S: usize>(
+        &self,
+        t: Thread<'_>,
+        step: Step<'_>,
+        reduce: impl Fn(u64, u32),
+    ) {
         let Args { ref comm, schedule: Schedule { chunk, .. }, input, delivery, .. } = *self.0;
         let peers = self.ranks().world() - 1;
         // SAFETY: each owner is a rank, and each slot holds a chunk.
@@ -124,7 +139,7 @@ impl<const N: usize, const U: usize, const EXACT: bool, const FUSED: bool>
             }
             let Some(first) = step.chunk(1) else { return };
             for (_, start) in segments::<U>(t, 1, chunk) {
-                self.reduce(t, step, first, start);
+                reduce(first, start);
             }
             if (delivery == Delivery::PUSH_IN_TURN) & (self.0.gathers != 0) {
                 t.barrier();
@@ -137,6 +152,31 @@ impl<const N: usize, const U: usize, const EXACT: bool, const FUSED: bool>
                 }
             }
         }
+    }
+
+    /// A step's work on its oldest chunk, in segments of `S`.
+    #[inline(always)]
+    pub unsafe fn write_out<const S: usize>(&self, t: Thread<'_>, step: Step<'_>) {
+        let Args { schedule: Schedule { chunk, .. }, output, gathers, .. } = *self.0;
+        let Some(first) = step.chunk(2).filter(|_| gathers != 0) else { return };
+        for (peer, start) in segments::<S>(t, self.ranks().world() - 1, chunk) {
+            let owner = self.ranks().after(peer + 1);
+            let output = output.chunk(owner, first, chunk);
+            // SAFETY: the owner is a rank, and its slot holds a chunk.
+            unsafe {
+                let from = arrived(self.result(step, owner), output);
+                relay::<S, false>(t, start, from, output, iter::empty());
+            }
+        }
+    }
+
+    /// Where the input of a peer lies, one step after its chunk was taken up.
+    #[inline(always)]
+    pub unsafe fn input_of(&self, step: Step<'_>, sender: u32) -> Global<Pack> {
+        let (rank, ranks) = (self.0.comm.rank, self.ranks());
+        let area = if self.0.delivery == Delivery::PULL { sender } else { rank };
+        // SAFETY: the sender is a rank.
+        self.slot(unsafe { step.inbox_of(area) }, ranks.wrap(rank + ranks.world() - sender) - 1)
     }
 
     /// Where the result of `owner` lies, two steps after its chunk was taken up.
@@ -194,9 +234,7 @@ impl<const N: usize, const U: usize, const EXACT: bool, const FUSED: bool>
                 if sender == rank {
                     unroll!(v < V => { packs[v][k] = own.load::<WHOLE>(t, v as u32 * warp::SIZE) });
                 } else if sender < world {
-                    let area = if self.0.delivery == Delivery::PULL { sender } else { rank };
-                    let slot = self.slot(step.inbox_of(area), self.ranks().wrap(rank + world - sender) - 1);
-                    let from = arrived(slot.at(place.into()), own);
+                    let from = arrived(self.input_of(step, sender).at(place.into()), own);
                     unroll!(v < V => { packs[v][k] = from.load::<true>(t, v as u32 * warp::SIZE) });
                 }
             });
@@ -223,7 +261,7 @@ impl<const N: usize, const U: usize, const EXACT: bool, const FUSED: bool>
 
     /// Stores what [`fold`](Self::fold) gave.
     #[inline(always)]
-    unsafe fn hand_on<const V: usize, const WHOLE: bool>(
+    pub unsafe fn hand_on<const V: usize, const WHOLE: bool>(
         &self,
         t: Thread<'_>,
         step: Step<'_>,
@@ -231,14 +269,9 @@ impl<const N: usize, const U: usize, const EXACT: bool, const FUSED: bool>
         place: u32,
         results: [Pack; V],
     ) {
-        let Args { ref comm, delivery, gathers, .. } = *self.0;
+        let Args { ref comm, result_inboxes: [first, end], .. } = *self.0;
         let world = self.ranks().world();
-        // The distances of the ranks whose inboxes get them.
-        let (first, end) = match delivery {
-            _ if gathers == 0 => (0, 0),
-            Delivery::PUSH => (u32::from(!FUSED), world),
-            _ => (0, 1),
-        };
+        let first = if FUSED { 0 } else { first };
         // SAFETY: the caller vouches for the packs.
         unsafe {
             for distance in rolled(first, end) {
@@ -252,7 +285,7 @@ impl<const N: usize, const U: usize, const EXACT: bool, const FUSED: bool>
     }
 
     #[inline(always)]
-    fn slot(&self, inbox: Global<Pack>, slot: u32) -> Global<Pack> {
+    pub fn slot(&self, inbox: Global<Pack>, slot: u32) -> Global<Pack> {
         inbox.at((slot * self.0.schedule.chunk).into())
     }
 

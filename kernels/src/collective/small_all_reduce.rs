@@ -14,7 +14,7 @@ use crate::unroll::unroll;
 use crate::{Global, Kernel, Pack, Thread};
 
 /// Beside the conditions of an exact kernel with [`Args`], a launch needs a single chunk with no
-/// more columns than threads, and no multicast. In two shots, every column has all of its packs.
+/// more columns than threads, an output, and no multicast. In two shots, every column has all of its packs.
 pub struct SmallAllReduce<const N: usize, const TWO_SHOT: bool>;
 
 impl<const N: usize, const TWO_SHOT: bool> Kernel for SmallAllReduce<N, TWO_SHOT> {

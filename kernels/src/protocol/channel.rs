@@ -48,7 +48,7 @@ pub const SHARED_BYTES: u32 = 8 * MAX_WORLD as u32 + 128;
 
 /// A waiting thread acquires at its first polls only. Each time empties the L1 cache, which other
 /// kernels on the multiprocessor use too.
-const ACQUIRING_POLLS: u32 = 16;
+pub(crate) const ACQUIRING_POLLS: u32 = 16;
 
 /// Each rank's workspace.
 const WORKSPACES: Shared<u64> = Shared::new(0);

@@ -19,9 +19,9 @@
 use super::device_comm::{DeviceComm, STATE_WORDS};
 use super::phase::{self, SHARE};
 use super::signature;
-use super::wait::rolled;
 use crate::arch::target::no_unroll;
 use crate::span::Span;
+use crate::unroll::rolled;
 use crate::{Global, Pack, Thread, warp};
 
 /// The word after [`LOST_WORD`](super::wait::LOST_WORD) says whether a failed launch traps, which
@@ -49,6 +49,21 @@ pub unsafe fn run<const EXACT: bool>(
     comm: &DeviceComm,
     data: impl FnOnce(Thread<'_>) -> bool,
 ) {
+    // SAFETY: the caller has the same duties.
+    unsafe { run_or::<EXACT>(t, comm, data, || ()) }
+}
+
+/// [`run`], where the warp that poisons the outputs then calls `on_failure`.
+///
+/// # Safety
+/// As there.
+#[inline(always)]
+pub unsafe fn run_or<const EXACT: bool>(
+    t: Thread<'_>,
+    comm: &DeviceComm,
+    data: impl FnOnce(Thread<'_>) -> bool,
+    on_failure: impl FnOnce(),
+) {
     // SAFETY: the caller has the same duties, and each warp takes one branch as a whole.
     unsafe {
         // The branches do not join again, or `ptxas` would take the data's for divergent, and use
@@ -61,12 +76,12 @@ pub unsafe fn run<const EXACT: bool>(
                 };
                 let data_warps = comm.data_blocks * (t.block_size() / warp::SIZE);
                 phase::complete_shares(t, comm);
-                exit(t, comm, has_failed, (SHARE * data_warps).wrapping_neg(), 0);
+                exit(t, comm, has_failed, (SHARE * data_warps).wrapping_neg(), 0, on_failure);
             }
             return;
         }
         let has_failed = data(t.within(comm.data_blocks, comm.data_clusters));
-        exit(t, comm, has_failed, SHARE, comm.flips_phase);
+        exit(t, comm, has_failed, SHARE, comm.flips_phase, on_failure);
     }
 }
 
@@ -103,6 +118,7 @@ pub unsafe fn exit(
     has_failed: bool,
     share: u32,
     flips_phase: u32,
+    on_failure: impl FnOnce(),
 ) {
     // SAFETY: the caller brings the warp, and vouches for the memory.
     unsafe {
@@ -123,6 +139,7 @@ pub unsafe fn exit(
             t.warp_barrier();
             poison(t, comm.call.outputs[0]);
             poison(t, comm.call.outputs[1]);
+            on_failure();
             if t.lane() == 0 {
                 t.store_relaxed(comm.election_word(), 0);
                 trap_if_asked(t, comm);
@@ -151,8 +168,11 @@ unsafe fn wait_for_other_warps(t: Thread<'_>, comm: &DeviceComm) {
 }
 
 /// Sets every bit of a span whose address and size may be odd.
+///
+/// # Safety
+/// The span is live, and one whole warp makes this call.
 #[inline(always)]
-unsafe fn poison(t: Thread<'_>, Span { start, bytes }: Span) {
+pub(crate) unsafe fn poison(t: Thread<'_>, Span { start, bytes }: Span) {
     let (start, lane): (Global<u8>, _) = (start.cast(), u64::from(t.lane()));
     let head = (start.address().wrapping_neg() % Pack::BYTES).min(bytes);
     let tail = bytes - (bytes - head) % Pack::BYTES;

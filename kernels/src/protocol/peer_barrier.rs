@@ -75,6 +75,8 @@ const ABANDONED: Shared<u32> = EXPIRED.at(1);
 pub struct Header {
     pub input: Global<Pack>,
     pub output: Global<Pack>,
+    /// For each of the two, 0 or a table of what to add to it to get each rank's address of it.
+    pub offsets: [Global<u64>; 2],
     /// All that the ranks must agree on before they touch each other's buffers.
     pub terms: u64,
 }
@@ -103,11 +105,11 @@ impl<'a> PeerBarrier<'a> {
         comm: &'a DeviceComm,
         schedule: &Schedule,
         channel: u32,
-        Header { input, output, terms }: Header,
+        Header { input, output, offsets, terms }: Header,
     ) -> Option<Self> {
         let digest = comm.call.digest;
-        let word_of_header = move |word: u32| {
-            let addresses = if word < 2 { input.address() } else { output.address() };
+        let word_of_header = move |word: u32, offset: u64| {
+            let addresses = if word < 2 { input } else { output }.address().wrapping_add(offset);
             let half = (if word < TERMS { addresses } else { terms } >> (word % 2 * 32)) as u32;
             if word == DIGEST { digest } else { half }
         };
@@ -131,7 +133,9 @@ impl<'a> PeerBarrier<'a> {
                 let workspace = t.load(comm.workspaces.at(peer.into()));
                 if is_well & (word < DONE_FLAG) & (peer != comm.rank) {
                     let place = this.word(Global::new(workspace), comm.rank, word);
-                    t.store_relaxed(place, this.stamp(word_of_header(word)));
+                    let table = if word < 2 { offsets[0] } else { offsets[1] };
+                    let offset = if table.is_null() { 0 } else { t.load(table.at(peer.into())) };
+                    t.store_relaxed(place, this.stamp(word_of_header(word, offset)));
                 }
                 if (word == 0) & is_first {
                     t.store_shared(WORKSPACES.at(peer), workspace);
@@ -139,7 +143,7 @@ impl<'a> PeerBarrier<'a> {
             }
             t.barrier();
             for (peer, word) in items().map(|item| (item / 8, item % 8)) {
-                let mut value = word_of_header(word);
+                let mut value = word_of_header(word, 0);
                 if is_well & (peer != comm.rank) {
                     let accepts = |stamped| match word {
                         DONE_FLAG => stamped != this.stamp(REVOKED),

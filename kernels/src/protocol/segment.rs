@@ -4,9 +4,8 @@
 //! A segment's loads are all in flight together and differ by constant offsets, so a block of any
 //! size keeps its multiprocessor's path to memory busy.
 
-use super::wait::rolled;
 use crate::span::{Span, Window};
-use crate::unroll::{strided, unroll};
+use crate::unroll::{rolled, strided, unroll};
 use crate::{Global, Pack, Thread, warp};
 
 /// Where each owner's chunks lie in a caller's buffer.

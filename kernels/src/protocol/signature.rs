@@ -15,6 +15,7 @@
 //! kernel or grid to find the slots. Unless all signatures are equal, each differs from some other.
 
 use super::device_comm::DeviceComm;
+use super::notice::Peer;
 use super::wait::{self, FAILED, MISMATCH, MISMATCH_ELSEWHERE, give_up};
 use crate::arch::target::opaque;
 use crate::unroll::{strided, unroll};
@@ -70,9 +71,22 @@ fields! {
 }
 
 impl Field {
+    /// Not part of a signature, but what a [notice](super::notice) names.
+    pub const MESSAGE: Self = Self { position: 255, bits: 0, name: "a send and its receive" };
+
+    /// The [cause](wait::MISMATCH) for a call of `peer` that differs in this field.
+    #[inline(always)]
+    pub fn differs_at(self, peer: u32) -> u32 {
+        MISMATCH + (self.position << 8) + peer
+    }
+
     /// What the field that holds the bit at `position` stands for.
     pub fn name_at(position: u32) -> &'static str {
-        Self::ALL.iter().rfind(|field| field.position <= position).map_or("", |field| field.name)
+        Self::ALL
+            .iter()
+            .chain([&Self::MESSAGE])
+            .rfind(|field| field.position <= position)
+            .map_or("", |field| field.name)
     }
 }
 
@@ -188,9 +202,10 @@ unsafe fn matches(
     let (mut theirs, mut differences) = (own, 0);
     // SAFETY: the caller vouches for the slot and the communicator.
     unsafe {
-        let has_arrived = wait::until(
+        let has_arrived = wait::for_ranks(
             t,
             comm,
+            &Peer(peer),
             #[inline(always)]
             || {
                 let (Pack([a, b, c, d]), Pack([e, f, g, h])) =

@@ -1,8 +1,10 @@
 //! The one bounded wait, and what happens when it expires.
 
 use super::device_comm::{DeviceComm, STATE_WORDS};
+use super::notice::NO_NOTICE;
 use crate::Thread;
-use crate::arch::target::{POLLS_PER_CLOCK_READ, no_unroll, opaque};
+use crate::arch::target::{POLLS_PER_CLOCK_READ, no_unroll};
+use crate::unroll::rolled;
 
 /// The lowest bit of each of a rank's state words: a wait has expired, and only a reset clears it.
 ///
@@ -12,6 +14,8 @@ pub const FAILED: u32 = 1;
 /// A *cause* of giving up is the rank that was waited for, or one of the following. To this one is
 /// added a rank that made another call, and 256 times the position where the signatures differ.
 pub const MISMATCH: u32 = 1 << 16;
+/// This is added to the rank that a send or a receive waited for.
+pub const POINT_TO_POINT: u32 = 1 << 8;
 /// The host asked for it.
 pub const ABORTED: u32 = 2 << 16;
 /// To this is added a rank on another machine that gave up.
@@ -27,11 +31,37 @@ pub const LOST: u32 = 7 << 16;
 
 /// In the word after the status, the host puts 1 + the first peer that has left the group.
 ///
-/// That is no failure yet: the peer may have finished the call that this rank is still in. But then
-/// it had every rank's signature, so all have begun that call, and its waits are short.
+/// That is no failure yet: the peer may have finished the collective that this rank is still in. But
+/// then it had every rank's signature, so all have begun that call, and its waits are short.
 pub const LOST_WORD: usize = 1;
 /// How long a wait goes on once a peer has left.
 const LOST_GRACE_NS: u64 = 1_000_000_000;
+
+/// How long a wait goes on after a [notice](super::notice). What its sender stored earlier lands well
+/// within that.
+const NOTICE_GRACE_NS: u64 = 10_000_000;
+
+/// Whom a wait depends on, which is asked only once it has turned out to be long. Its methods need a
+/// live communicator.
+pub(crate) trait Awaited {
+    /// 1 + one of those that has left the group, or 0.
+    #[inline(always)]
+    unsafe fn lost(&self, t: Thread<'_>, comm: &DeviceComm) -> u32 {
+        // SAFETY: the status words live as long as the communicator.
+        unsafe { t.load_relaxed(comm.status.at(LOST_WORD as u64)) }
+    }
+
+    /// The [notice](super::notice) of one of those.
+    #[inline(always)]
+    unsafe fn notice(&self, _: Thread<'_>, _: &DeviceComm) -> u32 {
+        NO_NOTICE
+    }
+}
+
+/// Those of a collective's data.
+struct EveryRank;
+
+impl Awaited for EveryRank {}
 
 /// The deadline of one wait. It is set when the wait turns out to be long, so that a short wait
 /// never reads the clock or the host's memory.
@@ -46,9 +76,21 @@ struct Deadline(u64);
 /// `comm` describes a live communicator.
 #[inline(always)]
 #[track_caller]
-pub unsafe fn until(
+pub unsafe fn until(t: Thread<'_>, comm: &DeviceComm, poll: impl FnMut() -> Option<u32>) -> bool {
+    // SAFETY: the caller has the same duty.
+    unsafe { for_ranks(t, comm, &EveryRank, poll) }
+}
+
+/// [`until`], for a wait that depends on the `awaited`.
+///
+/// # Safety
+/// As there.
+#[inline(always)]
+#[track_caller]
+pub(crate) unsafe fn for_ranks(
     t: Thread<'_>,
     comm: &DeviceComm,
+    awaited: &impl Awaited,
     mut poll: impl FnMut() -> Option<u32>,
 ) -> bool {
     let mut deadline = Deadline::default();
@@ -63,7 +105,7 @@ pub unsafe fn until(
             }
         };
         // SAFETY: the caller has the same duty.
-        if unsafe { deadline.has_expired(t, comm, missing) } {
+        if unsafe { deadline.has_expired(t, comm, awaited, missing) } {
             return false;
         }
     }
@@ -72,13 +114,20 @@ pub unsafe fn until(
 impl Deadline {
     #[inline(always)]
     #[track_caller]
-    unsafe fn has_expired(&mut self, t: Thread<'_>, comm: &DeviceComm, missing: u32) -> bool {
+    unsafe fn has_expired(
+        &mut self,
+        t: Thread<'_>,
+        comm: &DeviceComm,
+        awaited: &impl Awaited,
+        missing: u32,
+    ) -> bool {
         core::hint::cold_path();
         // SAFETY: the state and status words live as long as the communicator.
         unsafe {
-            // It is loaded twice, because the tightest kernels have no register to keep it in.
-            let lost = || t.load_relaxed(comm.status.at(LOST_WORD as u64));
+            // Each is loaded twice, because the tightest kernels have no register to keep it in.
+            let (lost, notice) = (|| awaited.lost(t, comm), || awaited.notice(t, comm));
             let patience = if lost() != 0 { LOST_GRACE_NS } else { comm.timeout_ns };
+            let patience = if notice() != NO_NOTICE { NOTICE_GRACE_NS } else { patience };
             let now = t.clock_ns();
             let is_sooner = (self.0 == 0) | (now + patience < self.0);
             self.0 = if is_sooner { now + patience } else { self.0 };
@@ -92,6 +141,7 @@ impl Deadline {
                 let mut cause = status.wrapping_sub(1);
                 if status == 0 {
                     cause = lost().checked_sub(1).map_or(missing, |peer| LOST + peer);
+                    cause = Some(notice()).filter(|&told| told != NO_NOTICE).unwrap_or(cause);
                 }
                 give_up(t, comm, cause);
                 return true;
@@ -100,17 +150,6 @@ impl Deadline {
         t.idle(self.0);
         false
     }
-}
-
-/// `start..end`, for a loop that neither LLVM nor `ptxas` is to unroll.
-#[inline(always)]
-pub(crate) fn rolled(mut start: u32, end: u32) -> impl Iterator<Item = u32> {
-    core::iter::from_fn(move || {
-        no_unroll();
-        let current = start;
-        start = opaque(start + 1);
-        (current < end).then_some(current)
-    })
 }
 
 /// Marks the rank as failed. The first thread to do so tells the host the `cause`.

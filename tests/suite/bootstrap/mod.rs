@@ -6,3 +6,4 @@ mod multicast;
 #[cfg(feature = "cuda")]
 pub(crate) mod nodes;
 pub(crate) mod processes;
+mod split;

@@ -1,12 +1,16 @@
 //! What each collective gives.
 
 mod all_reduce;
+mod all_to_all;
 pub(crate) mod gather_scatter;
 mod norm;
+mod numbers;
 mod operators;
 mod pull;
 mod quantized;
+mod queues;
 pub(crate) mod registered;
 mod ring_and_tree;
+pub(crate) mod send_recv;
 mod sequences;
 mod tuning;

@@ -292,7 +292,7 @@ on_both! {
 
         let [mut x, mut residual, wide] = [20_000; 3].map(zeros);
         let outcome = ranks[0].all_reduce_rms_norm(&mut x, &mut residual, &RmsNorm::new(20_000, &wide, 1e-5), Op::Sum);
-        assert_refused(outcome, "a row of 80000 bytes needs a workspace of 655360 bytes");
+        assert_refused(outcome, "a row of 80000 bytes needs a workspace of 659456 bytes");
         let one_shot = Op::Sum.using(Algorithm::OneShot);
         assert_refused(ranks[0].all_reduce_rms_norm_split(&mut x, &mut residual, &good, one_shot, || ()), "`algorithm`");
         // SAFETY: the call is refused.

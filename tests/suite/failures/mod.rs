@@ -4,6 +4,7 @@ mod abort;
 mod after_a_drop;
 pub(crate) mod bad_input;
 mod collectives;
+mod messages;
 mod mismatch;
 mod random_faults;
 mod reports;

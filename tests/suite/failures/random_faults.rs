@@ -7,12 +7,14 @@ use proptest::prelude::any;
 use rankfold::{Algorithm, Codec, Communicator, Error, Link, Op, Queue, Schedule, Wire};
 use rankfold_tests::backend::{Backend, builder, smallest_workspace};
 use rankfold_tests::data::Type;
+use rankfold_tests::exchange::{Exchange, Pattern, Residence};
 use rankfold_tests::kernels::Staller;
 use rankfold_tests::method::{Method, OPS};
 use rankfold_tests::norm_call::{Form, Norm};
 use rankfold_tests::on_both;
 use rankfold_tests::property::check;
 use rankfold_tests::rank_script::RankScript;
+use rankfold_tests::reference::numbers::NumberType;
 use rankfold_tests::script::{Collective, Registered, Step};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,7 +48,7 @@ fn any_step(rng: &mut Rng, world: usize, max_len: usize) -> Step {
     let step =
         Step::new(pick(rng, &Type::ALL), rng.usize(..=bound), Method::SUM).varied(rng.usize(..64));
     let other = |collective| Step { collective, len: step.len / world, ..step };
-    match rng.u8(..12) {
+    match rng.u8(..18) {
         0 => other(Collective::AllGather { element_bytes: 4 }),
         1 => other(Collective::Broadcast { element_bytes: 4, root: rng.usize(..world) }),
         2 => Step { method: pick(rng, &OPS).into(), ..other(Collective::ReduceScatter) },
@@ -57,13 +59,21 @@ fn any_step(rng: &mut Rng, world: usize, max_len: usize) -> Step {
             norm.of(Step { len: step.len.div_ceil(520), method, ..step })
         }
         7 | 8 => Step { registered: Registered::Both, method: Algorithm::Pull.into(), ..step },
+        12.. => {
+            let root = rng.usize(..world);
+            let (pattern, number) =
+                (pick(rng, &Pattern::even(root)), pick(rng, &NumberType::ALL[..9]));
+            let factor = Some(Residence::Device).filter(|_| pattern.reduces() && rng.bool());
+            other(Collective::Exchange(Exchange { pattern, number, factor }))
+        }
         _ => Step { method: any_method(rng), ..step },
     }
 }
 
 /// What two calls are sure to be told apart by.
 fn key(step: &Step) -> impl PartialEq + use<> {
-    (std::mem::discriminant(&step.collective), step.dtype as u8, step.len)
+    let dtype = if let Collective::Exchange(_) = step.collective { 0 } else { step.dtype as u8 };
+    (std::mem::discriminant(&step.collective), dtype, step.len)
 }
 
 /// The step with one argument changed.
@@ -74,6 +84,21 @@ fn altered(step: Step, rng: &mut Rng, world: usize) -> Step {
             (_, Collective::Barrier) => Step::new(Type::F32, rng.usize(..3), Method::SUM),
             (0, _) => {
                 Step { len: if step.len > 0 && rng.bool() { 0 } else { step.len + 1 }, ..step }
+            }
+            (1 | 3.., Collective::Exchange(mut exchange)) => {
+                match (rng.u8(..3), &mut exchange.pattern) {
+                    (0, Pattern::Reduce(root) | Pattern::Gather(root) | Pattern::Scatter(root)) => {
+                        *root = (*root + 1) % world
+                    }
+                    (1, pattern) if pattern.reduces() => {
+                        exchange.factor = exchange.factor.xor(Some(Residence::Host))
+                    }
+                    _ => {
+                        exchange.number =
+                            NumberType::ALL[(exchange.number as usize + rng.usize(1..12)) % 12]
+                    }
+                }
+                Step { collective: Collective::Exchange(exchange), ..step }
             }
             (1, _) => {
                 Step { dtype: Type::ALL[(step.dtype as usize + rng.usize(1..3)) % 3], ..step }
@@ -197,6 +222,6 @@ fn run(backend: Backend, seed: u64) {
 
 on_both! {
     fn every_rank_gets_the_right_values_or_an_error(backend) {
-        check(backend.sized(150, 60), any::<u64>(), |seed| run(backend, seed));
+        check(backend.sized(200, 80), any::<u64>(), |seed| run(backend, seed));
     }
 }

@@ -95,14 +95,13 @@ on_both! {
     }
 
     fn bad_addresses_and_types_are_refused(backend) {
-        use DataType::{F32, F64, I32};
+        use DataType::{F32, F64};
         let mut ranks = backend.group(2);
         let buffer = ranks[0].queue().zeros::<f32>(8).unwrap();
         let (comm, a) = (&mut ranks[0], buffer.address());
         // SAFETY: no call gets as far as memory.
         unsafe {
-            assert_refused(raw::all_reduce(comm, a, a, 2, F64, Op::Sum), "`data type` is f64");
-            assert_refused(raw::reduce_scatter(comm, a, a, 2, I32, Op::Sum), "`data type` is i32");
+            assert_refused(raw::all_reduce_rms_norm(comm, (a, a), (a + 16, a + 16), 1, F64, &raw::RmsNorm::new(1, a + 8, 1.0), Op::Sum), "`data type` is f64");
             assert_refused(raw::all_reduce(comm, 0, a, 2, F32, Op::Sum), "`input` is 0x0");
             assert_refused(raw::all_reduce(comm, a, a + 18, 2, F32, Op::Sum), "aligned to 4 bytes");
             assert_refused(raw::all_reduce(comm, a, u64::MAX - 3, 2, F32, Op::Sum), "`output` is 0xff");

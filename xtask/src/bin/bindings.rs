@@ -17,7 +17,8 @@ const FUNCTIONS: &str = "\
     cuMemPool(Create|SetAttribute|GetAttribute|SetAccess) cuMemAllocFromPoolAsync cuMemFreeAsync \
     cuMemsetD8Async cuMemcpyAsync cuMemcpy(HtoD|DtoH)Async_v2 cuLaunchKernel(Ex)? \
     cuStream(Create|Destroy_v2|GetCtx|Query|Synchronize|WaitEvent) \
-    cuStream(IsCapturing|BeginCapture_v2|EndCapture|GetCaptureInfo_v2) cuThreadExchangeStreamCaptureMode \
+    cuStream(IsCapturing|BeginCapture_v2|EndCapture|GetCaptureInfo_v2|UpdateCaptureDependencies) \
+    cuThreadExchangeStreamCaptureMode \
     cuGraph(InstantiateWithFlags|Upload|Launch|Destroy|ExecDestroy) \
     cuGraph(AddEventRecordNode|(Add|Remove)Dependencies|RetainUserObject) \
     cuUserObject(Create|Release) \

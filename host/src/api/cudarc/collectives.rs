@@ -1,13 +1,15 @@
-//! The collectives that `cudarc::nccl` has too.
+//! The calls that `cudarc::nccl` has too.
 //!
 //! Each lends its buffers for the lengths that it passes on, and holds the guards until it has
 //! enqueued. That is what [`raw`] asks for: cudarc orders other uses, and the free, behind the
-//! call.
+//! call. In a [group](super::group_start), the caller answers for the time until its end.
 
 use cudarc::driver::{DevicePtr, DevicePtrMut};
 
+use super::stream::{Lent, NOTHING};
 use super::{Comm, NcclError, NcclStatus, NcclType, ReduceOp};
-use crate::{Error, Reduction, raw};
+use crate::raw::{self, Message};
+use crate::{Error, Reduction};
 
 impl Comm {
     /// Combines the `sendbuff` of all ranks into each rank's `recvbuff`. All get the same bits.
@@ -41,7 +43,7 @@ impl Comm {
         let (input, _read) = self.stream.read("sendbuff", sendbuff, len)?;
         let (output, _written) = self.stream.write("recvbuff", recvbuff, len)?;
         // SAFETY: both are lent for `len` elements.
-        self.enqueue(|comm| unsafe {
+        self.enqueue(move |comm| unsafe {
             raw::all_reduce(comm, input, output, len, T::DATA_TYPE, reduction)
         })
     }
@@ -55,7 +57,9 @@ impl Comm {
         let (len, reduction) = (buff.len(), reduction.into());
         let (at, _written) = self.stream.write("buff", buff, len)?;
         // SAFETY: it is lent for `len` elements.
-        self.enqueue(|comm| unsafe { raw::all_reduce(comm, at, at, len, T::DATA_TYPE, reduction) })
+        self.enqueue(move |comm| unsafe {
+            raw::all_reduce(comm, at, at, len, T::DATA_TYPE, reduction)
+        })
     }
 
     /// Copies the `sendbuff` of all ranks, in rank order, into each rank's `recvbuff`.
@@ -69,7 +73,7 @@ impl Comm {
         let (output, _written) =
             self.stream.write("recvbuff", recvbuff, len.saturating_mul(world))?;
         // SAFETY: the input is lent for `len` elements, and the output for as many of each rank.
-        self.enqueue(|comm| unsafe { raw::all_gather(comm, input, output, len, T::DATA_TYPE) })
+        self.enqueue(move |comm| unsafe { raw::all_gather(comm, input, output, len, T::DATA_TYPE) })
     }
 
     /// Gives each rank its part, as long as `recvbuff`, of what [`all_reduce`](Self::all_reduce)
@@ -84,7 +88,7 @@ impl Comm {
         let (input, _read) = self.stream.read("sendbuff", sendbuff, len.saturating_mul(world))?;
         let (output, _written) = self.stream.write("recvbuff", recvbuff, len)?;
         // SAFETY: the output is lent for `len` elements, and the input for as many of each rank.
-        self.enqueue(|comm| unsafe {
+        self.enqueue(move |comm| unsafe {
             raw::reduce_scatter(comm, input, output, len, T::DATA_TYPE, op)
         })
     }
@@ -106,7 +110,9 @@ impl Comm {
         let (input, _read) = self.stream.read("sendbuff", sendbuff, len)?;
         let (output, _written) = self.stream.write("recvbuff", recvbuff, len)?;
         // SAFETY: both are lent for `len` elements.
-        self.enqueue(|comm| unsafe { raw::broadcast(comm, input, output, len, T::DATA_TYPE, root) })
+        self.enqueue(move |comm| unsafe {
+            raw::broadcast(comm, input, output, len, T::DATA_TYPE, root)
+        })
     }
 
     /// Copies the `recvbuff` of rank `root` into that of every other.
@@ -115,10 +121,89 @@ impl Comm {
         recvbuff: &mut R,
         root: i32,
     ) -> Result<NcclStatus, NcclError> {
-        let root = usize::try_from(root).map_err(|_| Error::invalid("root", root, "0 or more"))?;
-        let len = recvbuff.len();
+        let (len, root) = (recvbuff.len(), self.rank_named("root", root)?);
         let (at, _written) = self.stream.write("recvbuff", recvbuff, len)?;
         // SAFETY: it is lent for `len` elements.
-        self.enqueue(|comm| unsafe { raw::broadcast(comm, at, at, len, T::DATA_TYPE, root) })
+        self.enqueue(move |comm| unsafe { raw::broadcast(comm, at, at, len, T::DATA_TYPE, root) })
+    }
+
+    /// Gives the `recvbuff` of rank `root` what [`all_reduce`](Self::all_reduce) would. The other
+    /// ranks' is ignored.
+    pub fn reduce<S: DevicePtr<T>, R: DevicePtrMut<T>, T: NcclType>(
+        &self,
+        sendbuff: &S,
+        recvbuff: Option<&mut R>,
+        reduce_op: &ReduceOp,
+        root: i32,
+    ) -> Result<NcclStatus, NcclError> {
+        let (len, op, root) = (sendbuff.len(), reduce_op.into(), self.rank_named("root", root)?);
+        let (input, _read) = self.stream.read("sendbuff", sendbuff, len)?;
+        let (output, _written) = self.write_on_root(recvbuff, len, root)?;
+        // SAFETY: both are lent for `len` elements where they are used.
+        self.enqueue(move |comm| unsafe {
+            raw::reduce(comm, input, output, len, T::DATA_TYPE, op, root)
+        })
+    }
+
+    /// [`reduce`](Self::reduce) with the root's result written over its input.
+    pub fn reduce_in_place<R: DevicePtrMut<T>, T: NcclType>(
+        &self,
+        recvbuff: &mut R,
+        reduce_op: &ReduceOp,
+        root: i32,
+    ) -> Result<NcclStatus, NcclError> {
+        let (len, op, root) = (recvbuff.len(), reduce_op.into(), self.rank_named("root", root)?);
+        let (at, _written) = self.stream.write("recvbuff", recvbuff, len)?;
+        // SAFETY: it is lent for `len` elements.
+        self.enqueue(move |comm| unsafe { raw::reduce(comm, at, at, len, T::DATA_TYPE, op, root) })
+    }
+
+    /// See [`Communicator::send`](crate::Communicator::send).
+    pub fn send<S: DevicePtr<T>, T: NcclType>(&self, data: &S, peer: i32) -> Result<(), NcclError> {
+        let (len, peer) = (data.len(), self.rank_named("peer", peer)?);
+        let (input, _read) = self.stream.read("data", data, len)?;
+        // SAFETY: it is lent for `len` elements.
+        unsafe {
+            self.shared
+                .message(&self.stream.queue, Message::send(input, len, T::DATA_TYPE, peer))?
+        };
+        Ok(())
+    }
+
+    /// See [`Communicator::recv`](crate::Communicator::recv).
+    pub fn recv<R: DevicePtrMut<T>, T: NcclType>(
+        &self,
+        buff: &mut R,
+        peer: i32,
+    ) -> Result<NcclStatus, NcclError> {
+        let (len, peer) = (buff.len(), self.rank_named("peer", peer)?);
+        let (output, _written) = self.stream.write("buff", buff, len)?;
+        // SAFETY: it is lent for `len` elements.
+        unsafe {
+            self.shared
+                .message(&self.stream.queue, Message::recv(output, len, T::DATA_TYPE, peer))?
+        };
+        Ok(NcclStatus::Success)
+    }
+
+    pub(super) fn rank_named(&self, argument: &'static str, rank: i32) -> Result<usize, Error> {
+        let (world, known) = (self.world_size(), usize::try_from(rank).ok());
+        known
+            .filter(|&known| known < world)
+            .ok_or_else(|| Error::invalid(argument, rank, format!("0 or more and below {world}")))
+    }
+
+    /// Lends `len` elements of the root's `recvbuff`. The other ranks get a null address.
+    pub(super) fn write_on_root<'a, T>(
+        &'a self,
+        recvbuff: Option<&'a mut impl DevicePtrMut<T>>,
+        len: usize,
+        root: usize,
+    ) -> Result<Lent<'a>, Error> {
+        match recvbuff {
+            _ if self.rank() != root => Ok(NOTHING),
+            Some(recvbuff) => self.stream.write("recvbuff", recvbuff, len),
+            None => Err(Error::invalid("recvbuff", "None", "a buffer on the root")),
+        }
     }
 }

@@ -1,14 +1,14 @@
 //! Making a rank on a cudarc stream, sharing it among threads, and ending it.
 
 use std::fmt::{self, Display};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, CudaStream};
 
 use super::stream::Stream;
 use super::{Id, NcclError, NcclStatus};
-use crate::runtime::{Activity, Status};
-use crate::{AbortHandle, Communicator, CommunicatorBuilder, Error, Job, Queue, Result, lock};
+use crate::api::grouped::SharedRank;
+use crate::{Communicator, CommunicatorBuilder, Error, Job, Queue, Result};
 
 /// A [`Communicator`] on a cudarc stream of a primary context. Threads can share it, and their
 /// calls run in the order in which they are made, even on the per-thread default stream.
@@ -33,10 +33,7 @@ use crate::{AbortHandle, Communicator, CommunicatorBuilder, Error, Job, Queue, R
 /// and end a capture of the stream during a call.
 pub struct Comm {
     pub(super) stream: Stream,
-    comm: Mutex<Communicator>,
-    activity: Arc<Activity>,
-    status: Arc<Status>,
-    abort: AbortHandle,
+    pub(super) shared: Arc<SharedRank>,
     rank: usize,
     world_size: usize,
 }
@@ -50,7 +47,8 @@ impl Comm {
     }
 
     /// Makes one rank with the default settings. The others make the same call, each in a process
-    /// or thread of its own on this machine. It waits for all of them.
+    /// or thread of its own on this machine. It waits for all of them, or leaves that to the end of
+    /// an open [group](super::group_start), in which one thread can make several.
     pub fn from_rank(
         stream: Arc<CudaStream>,
         rank: usize,
@@ -78,7 +76,7 @@ impl Comm {
         }
         let queues: Vec<_> = streams.iter().map(|stream| stream.queue.clone()).collect();
         let ranks = streams.into_iter().zip(builder.for_queues(&queues)?);
-        Ok(ranks.map(|(stream, comm)| Self::new(stream, comm)).collect())
+        Ok(ranks.map(|(stream, comm)| Self::new(stream, comm, true)).collect())
     }
 
     /// [`from_rank`](Self::from_rank) with the settings of `builder`.
@@ -89,7 +87,10 @@ impl Comm {
         world_size: usize,
         id: Id,
     ) -> Result<Self, NcclError> {
-        Self::on(stream, |queue| builder.join(queue, rank, world_size, &id.into()))
+        let (stream, builder) = (Stream::new(stream)?, builder.clone());
+        let queue = stream.queue.clone();
+        let shared = SharedRank::join(move || builder.join(&queue, rank, world_size, &id.into()))?;
+        Ok(Self { stream, shared, rank, world_size })
     }
 
     /// [`CommunicatorBuilder::join_job`], for a process of `torchrun`, `mpirun` or `srun`.
@@ -98,7 +99,7 @@ impl Comm {
         stream: Arc<CudaStream>,
         job: &Job,
     ) -> Result<Self, NcclError> {
-        Self::on(stream, |queue| builder.join_job(queue, job))
+        Self::joined(stream, |queue| builder.join_job(queue, job))
     }
 
     /// [`CommunicatorBuilder::join_through`], which is the way to join several machines.
@@ -109,7 +110,21 @@ impl Comm {
         world_size: usize,
         all_gather: impl FnMut(&[u8]) -> Result<Vec<u8>, E>,
     ) -> Result<Self, NcclError> {
-        Self::on(stream, |queue| builder.join_through(queue, rank, world_size, all_gather))
+        Self::joined(stream, |queue| builder.join_through(queue, rank, world_size, all_gather))
+    }
+
+    /// The same rank, for calls on another `stream` of its context. The calls of both run in the order
+    /// in which they are made. Keep it for as long as you use that stream.
+    pub fn on(&self, stream: Arc<CudaStream>) -> Result<Self, NcclError> {
+        let stream = Stream::new(stream)?;
+        self.shared.call_now(&stream.queue, |_| Ok(()))?;
+        Ok(Self { stream, shared: Arc::clone(&self.shared), ..*self })
+    }
+
+    /// [`Communicator::split`]. The new rank is on the same stream.
+    pub fn split(&self, colour: Option<u32>, key: i32) -> Result<Option<Self>, NcclError> {
+        let part = self.shared.call_now(&self.stream.queue, |comm| comm.split(colour, key))?;
+        Ok(part.map(|comm| Self::new(self.stream.clone(), comm, false)))
     }
 
     /// The stream that its calls run on.
@@ -140,7 +155,7 @@ impl Comm {
     /// Waits for the stream, and for this rank's calls from every thread and graph. Then it
     /// [checks](Self::check).
     pub fn synchronize(&self) -> Result<(), NcclError> {
-        let drained = self.activity.drain();
+        let drained = self.stream.queue.drain().and(self.shared.joined()?.activity.drain());
         // After a trap, the status says more than the driver does.
         self.check()?;
         Ok(drained?)
@@ -149,42 +164,37 @@ impl Comm {
     /// Fails if this rank has given up, as on a timeout. It never waits and calls no driver, so it
     /// speaks only for the calls that have ended.
     pub fn check(&self) -> Result<(), NcclError> {
-        Ok(self.status.check()?)
+        Ok(self.shared.joined()?.status.check()?)
     }
 
-    /// See [`AbortHandle::abort`]. It works while another thread is in a call or a wait.
+    /// See [`AbortHandle::abort`](crate::AbortHandle::abort). It works while another thread is in a call or a wait.
     pub fn abort(&self) {
-        self.abort.abort();
+        if let Ok(joined) = self.shared.joined() {
+            joined.status.abort();
+        }
     }
 
-    /// Makes a call, while no other thread does.
+    /// Makes a collective call, while no other thread does.
     #[inline]
     pub(super) fn enqueue(
         &self,
-        call: impl FnOnce(&mut Communicator) -> Result<()>,
+        call: impl FnOnce(&mut Communicator) -> Result<()> + 'static,
     ) -> Result<NcclStatus, NcclError> {
-        Ok(call(&mut lock(&self.comm)).map(|()| NcclStatus::Success)?)
+        Ok(self.shared.call(&self.stream.queue, call).map(|()| NcclStatus::Success)?)
     }
 
-    fn on(
+    fn joined(
         stream: Arc<CudaStream>,
         join: impl FnOnce(&Queue) -> Result<Communicator>,
     ) -> Result<Self, NcclError> {
         let stream = Stream::new(stream)?;
         let comm = join(&stream.queue)?;
-        Ok(Self::new(stream, comm))
+        Ok(Self::new(stream, comm, false))
     }
 
-    fn new(stream: Stream, comm: Communicator) -> Self {
-        Self {
-            stream,
-            activity: Arc::clone(&comm.rank.member.workspace().activity),
-            status: Arc::clone(comm.status()),
-            abort: comm.abort_handle(),
-            rank: comm.rank(),
-            world_size: comm.world_size(),
-            comm: Mutex::new(comm),
-        }
+    fn new(stream: Stream, comm: Communicator, has_siblings: bool) -> Self {
+        let (rank, world_size) = (comm.rank(), comm.world_size());
+        Self { stream, shared: SharedRank::new(comm, has_siblings), rank, world_size }
     }
 }
 

@@ -99,7 +99,7 @@ impl Comm {
         let norm = bias.as_ref().map_or(norm, |&(bias, _)| norm.bias(bias));
         let norm = weight_offset.map_or(norm, |offset| norm.weight_offset(offset));
         // SAFETY: the weight and the bias are lent for a row, and the caller vouches for the rest.
-        self.enqueue(|comm| unsafe {
+        self.enqueue(move |comm| unsafe {
             raw::all_reduce_rms_norm(comm, values, residual, len, T::DATA_TYPE, &norm, reduction)
         })
     }

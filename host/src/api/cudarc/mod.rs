@@ -15,16 +15,19 @@
 //! # }
 //! ```
 //!
-//! [`Comm`] also has the fused norm and encoded all-reduces, and [`Coder`] has the codecs.
+//! [`Comm`] also has all-to-all, gather, scatter, the fused norm and encoded all-reduces, and [`Coder`] has the codecs.
 //!
 //! The application picks cudarc's CUDA version and its way of linking, through cudarc's features.
 
+mod additions;
 mod coder;
 mod collectives;
 mod comm;
 mod fused_norm;
+mod group;
 pub mod result;
 mod stream;
+pub mod sys;
 mod types;
 
 pub use coder::Coder;
@@ -35,6 +38,7 @@ pub use safe::*;
 /// The names that `cudarc::nccl::safe` has.
 pub mod safe {
     pub use super::comm::Comm;
+    pub use super::group::Group;
     pub use super::result::{group_end, group_start};
     pub use super::types::{Id, NcclType, ReduceOp};
 }

@@ -1,6 +1,7 @@
 //! The outcome of a call, under the names that `cudarc::nccl::result` has.
 
 use crate::Error;
+use crate::api::grouped;
 
 /// Why a call failed. Where cudarc's holds NCCL's code, this holds rankfold's [`Error`].
 ///
@@ -20,17 +21,22 @@ pub enum NcclStatus {
     NumResults,
 }
 
-/// Does nothing. No call waits for a peer, so one thread can drive several ranks without a group.
+/// Opens a group on this thread. Groups nest.
 ///
-/// Unlike in NCCL, [`Comm::from_rank`](super::Comm::from_rank) waits for the other ranks even
-/// inside a group. One thread makes several ranks with [`from_devices`](super::Comm::from_devices).
+/// Within one, the sends and receives of a rank progress together, behind its other calls. One thread
+/// can also make several ranks with [`from_rank`](super::Comm::from_rank), and any number of calls for
+/// each rank in turn.
+///
+/// As in NCCL, a call may then be enqueued only at the end, where cudarc does not see it. So until
+/// then keep its buffers, and do not use them. [`Comm::group`](super::Comm::group) sees to that.
 pub fn group_start() -> Result<NcclStatus, NcclError> {
+    grouped::start();
     Ok(NcclStatus::Success)
 }
 
-/// Does nothing: the calls since [`group_start`] are enqueued already.
+/// Ends it. The outermost end enqueues all that is left, and gives the first error of that.
 pub fn group_end() -> Result<NcclStatus, NcclError> {
-    Ok(NcclStatus::Success)
+    Ok(grouped::end().map(|()| NcclStatus::Success)?)
 }
 
 impl PartialEq for NcclError {

@@ -12,6 +12,7 @@ use crate::{Device, Error, Queue, Result};
 /// `CU_STREAM_PER_THREAD`. The handles below it are the legacy default stream.
 const PER_THREAD: usize = 2;
 
+#[derive(Clone)]
 pub(super) struct Stream {
     pub theirs: Arc<CudaStream>,
     /// It never reaches the caller, who could capture on it.
@@ -22,14 +23,13 @@ pub(super) struct Stream {
 /// enqueued: it records the event that other streams, and the buffer's free, wait for.
 pub(super) type Lent<'a> = (u64, SyncOnDrop<'a>);
 
+pub(super) const NOTHING: Lent<'static> = (0, SyncOnDrop::Record(None));
+
 impl Stream {
     pub fn new(theirs: Arc<CudaStream>) -> Result<Self> {
         let (handle, context) = (theirs.cu_stream().cast(), theirs.context());
         let device = Device::cuda(context.ordinal())?;
-        // cudarc tracks only while it has made a stream, and the threads' own streams do not count.
-        let needs_tracking = theirs.cu_stream().addr() == PER_THREAD && context.is_event_tracking();
-        let tracker = needs_tracking.then(|| context.new_stream()).transpose().map_err(failed)?;
-        let owner = Arc::new((theirs.clone(), tracker));
+        let owner = Arc::clone(&theirs);
         // SAFETY: the queue holds the stream and never captures. A caller's graph owns the group
         // that it uses, and a `Coder` has no memory.
         let queue =
@@ -37,14 +37,9 @@ impl Stream {
         Ok(Self { theirs, queue })
     }
 
-    fn is_per_thread(&self) -> bool {
-        self.queue.stream().is_per_thread()
-    }
-
     /// Whether one thread's work on the two runs in turn, as it does on any two default streams.
     pub fn takes_turns_with(&self, other: &Self) -> bool {
-        let key = |stream: &Self| stream.theirs.cu_stream().addr().max(PER_THREAD);
-        self.queue.device() == other.queue.device() && key(self) == key(other)
+        self.queue.device() == other.queue.device() && take_turns(&self.theirs, &other.theirs)
     }
 
     /// Lends `buffer` for reading its first `len` elements, after the writes that cudarc tracks.
@@ -84,7 +79,11 @@ impl Stream {
         }
         if !Arc::ptr_eq(context, self.context()) && !self.is_ordered_with(buffer.stream()) {
             let actual = "of another `CudaContext`, whose tracking does not see this stream";
-            return Err(Error::invalid(argument, actual, "of the stream's own"));
+            return Err(Error::invalid(
+                argument,
+                actual,
+                "of the stream's own: make the `Comm` on the buffer's stream",
+            ));
         }
         if buffer.len() < len {
             return Err(Error::Length { argument, expected: len, actual: buffer.len() });
@@ -98,11 +97,11 @@ impl Stream {
         self.context().check_err().map(|()| lent).map_err(failed)
     }
 
-    /// Whether cudarc orders this stream with one of another `CudaContext`, or the caller has
-    /// promised to.
+    /// Whether the driver or cudarc orders this stream with one of another `CudaContext`, or the
+    /// caller has promised to.
     fn is_ordered_with(&self, other: &CudaStream) -> bool {
         let contexts = [self.context(), other.context()];
-        (other.cu_stream() == self.theirs.cu_stream() && !self.is_per_thread())
+        take_turns(other, &self.theirs)
             || contexts.iter().all(|context| context.is_managing_stream_synchronization())
             || contexts.iter().any(|context| !context.is_event_tracking())
     }
@@ -123,6 +122,11 @@ impl Drop for Stream {
     fn drop(&mut self) {
         self.queue.device().retired().keep(&Activity::of_queue(&self.queue), Arc::new(()));
     }
+}
+
+/// Both are of one GPU.
+fn take_turns(a: &CudaStream, b: &CudaStream) -> bool {
+    a.cu_stream().addr().max(PER_THREAD) == b.cu_stream().addr().max(PER_THREAD)
 }
 
 fn failed(error: DriverError) -> Error {

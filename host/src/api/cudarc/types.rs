@@ -4,6 +4,7 @@ use std::ffi::c_char;
 use std::fmt;
 
 use super::NcclError;
+use super::sys::ncclDataType_t;
 use crate::runtime::Tagged;
 use crate::{Op, Reduction};
 
@@ -26,10 +27,15 @@ pub enum ReduceOp {
     Avg,
 }
 
-/// The element types of `cudarc::nccl`. All can be copied, and `f32`, `f16` and `bf16` be reduced.
-pub trait NcclType: Tagged {}
+/// The element types of `cudarc::nccl`, and the two FP8 types.
+pub trait NcclType: Tagged + 'static {
+    /// Its code in NCCL.
+    fn as_nccl_type() -> ncclDataType_t {
+        ncclDataType_t::ALL[Self::DATA_TYPE.nccl_code() as usize]
+    }
+}
 
-impl<T: Tagged> NcclType for T {}
+impl<T: Tagged + 'static> NcclType for T {}
 
 impl Id {
     /// Makes an id. Any process may, and need not be a rank or stay alive.

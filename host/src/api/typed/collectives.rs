@@ -1,16 +1,15 @@
-//! All-reduce, all-gather, reduce-scatter, broadcast and barrier.
+//! All-reduce, reduce, all-gather, reduce-scatter, broadcast and barrier.
 
 use bytemuck::Pod;
 
-use crate::collective::{AllGather, AllReduce, Barrier, Broadcast, Call, ReduceScatter};
-use crate::runtime::Region;
-use crate::{Communicator, Element, Error, InOut, Op, Reduction, Result, View, ViewMut};
+use crate::collective::{AllGather, AllReduce, Barrier, Broadcast, Call, Reduce, ReduceScatter};
+use crate::{Communicator, Error, InOut, Number, Op, Reduction, Result, View, ViewMut};
 
 impl Communicator {
     /// Combines the `input` of all ranks, element by element, into each rank's `output`. All ranks
     /// get the same bits.
     ///
-    /// Any length works, at any address, and length 0 enqueues nothing. Buffers that start and end
+    /// Any length works, at any address. Buffers that start and end
     /// on 16 bytes are fastest. Both must belong to this rank's queue and be equally long.
     ///
     /// ```
@@ -28,7 +27,7 @@ impl Communicator {
     /// assert_eq!(outputs[0].to_vec()?, [4.0, 8.0]);
     /// # Ok::<(), rankfold::Error>(())
     /// ```
-    pub fn all_reduce<'i, 'o, T: Element>(
+    pub fn all_reduce<'i, 'o, T: Number>(
         &mut self,
         input: impl Into<View<'i, T>>,
         output: impl Into<ViewMut<'o, T>>,
@@ -38,7 +37,7 @@ impl Communicator {
     }
 
     /// [`all_reduce`](Self::all_reduce) with the result written over the input.
-    pub fn all_reduce_in_place<'a, T: Element>(
+    pub fn all_reduce_in_place<'a, T: Number>(
         &mut self,
         buffer: impl Into<ViewMut<'a, T>>,
         reduction: impl Into<Reduction>,
@@ -46,6 +45,19 @@ impl Communicator {
         let buffer = buffer.into().0;
         self.queue().expect_same("buffer", buffer.region.queue)?;
         self.submit(&Call::typed(&AllReduce(reduction.into()), buffer, buffer))
+    }
+
+    /// Gives rank `root` what [`all_reduce`](Self::all_reduce) would, with the same bits. `values` is
+    /// one buffer for input and output, or an equally long pair. The other ranks' output is not touched,
+    /// and may be empty.
+    pub fn reduce<'a, T: Number>(
+        &mut self,
+        values: impl Into<InOut<'a, T>>,
+        op: Op,
+        root: usize,
+    ) -> Result<()> {
+        let (input, output) = values.into().views();
+        self.submit(&Call::typed(&Reduce { op, root }, input, self.on_root(output, root)?))
     }
 
     /// Copies the `input` of all ranks, in rank order and bit for bit, into each rank's `output`,
@@ -95,7 +107,7 @@ impl Communicator {
     /// assert_eq!((part_a.to_vec()?, part_b.to_vec()?), (vec![5.0], vec![10.0]));
     /// # Ok::<(), rankfold::Error>(())
     /// ```
-    pub fn reduce_scatter<'i, 'o, T: Element>(
+    pub fn reduce_scatter<'i, 'o, T: Number>(
         &mut self,
         input: impl Into<View<'i, T>>,
         output: impl Into<ViewMut<'o, T>>,
@@ -106,7 +118,7 @@ impl Communicator {
 
     /// [`reduce_scatter`](Self::reduce_scatter) into this rank's part of `buffer`. The other parts
     /// stay as they are.
-    pub fn reduce_scatter_in_place<'a, T: Element>(
+    pub fn reduce_scatter_in_place<'a, T: Number>(
         &mut self,
         buffer: impl Into<ViewMut<'a, T>>,
         op: Op,
@@ -142,8 +154,16 @@ impl Communicator {
     /// Like the other collectives it only enqueues; [synchronize](crate::Queue::synchronize) to
     /// wait.
     pub fn barrier(&mut self) -> Result<()> {
-        let nothing = Region::empty(self.queue());
-        self.submit(&Call::new(&Barrier, nothing, nothing, crate::runtime::DataType::U8))
+        self.submit(&Call::bare(&Barrier, self.queue()))
+    }
+
+    /// `view` on rank `root`, and nothing of it on the others.
+    pub(super) fn on_root<'a, T: Pod>(
+        &self,
+        view: View<'a, T>,
+        root: usize,
+    ) -> Result<View<'a, T>> {
+        if self.rank() == root { Ok(view) } else { view.slice(..0) }
     }
 
     fn own_part<'a, T: Pod>(&self, buffer: View<'a, T>) -> Result<View<'a, T>> {

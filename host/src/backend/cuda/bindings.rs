@@ -1131,6 +1131,12 @@ pub struct EntryPoints {
         pool: CUmemoryPool,
         hStream: CUstream,
     ) -> CUresult,
+    pub cuStreamUpdateCaptureDependencies: unsafe extern "C" fn(
+        hStream: CUstream,
+        dependencies: *mut CUgraphNode,
+        numDependencies: usize,
+        flags: ::std::os::raw::c_uint,
+    ) -> CUresult,
 }
 impl EntryPoints {
     pub unsafe fn new<P>(path: P) -> Result<Self, ::libloading::Error>
@@ -1235,6 +1241,8 @@ impl EntryPoints {
         let cuMemFreeAsync = __library.get(b"cuMemFreeAsync\0").map(|sym| *sym)?;
         let cuMemAllocFromPoolAsync =
             __library.get(b"cuMemAllocFromPoolAsync\0").map(|sym| *sym)?;
+        let cuStreamUpdateCaptureDependencies =
+            __library.get(b"cuStreamUpdateCaptureDependencies\0").map(|sym| *sym)?;
         Ok(EntryPoints {
             __library,
             cuGetErrorString,
@@ -1311,6 +1319,7 @@ impl EntryPoints {
             cuGraphRemoveDependencies,
             cuMemFreeAsync,
             cuMemAllocFromPoolAsync,
+            cuStreamUpdateCaptureDependencies,
         })
     }
     pub unsafe fn cuGetErrorString(
@@ -1835,6 +1844,15 @@ impl EntryPoints {
         hStream: CUstream,
     ) -> CUresult {
         (self.cuMemAllocFromPoolAsync)(dptr, bytesize, pool, hStream)
+    }
+    pub unsafe fn cuStreamUpdateCaptureDependencies(
+        &self,
+        hStream: CUstream,
+        dependencies: *mut CUgraphNode,
+        numDependencies: usize,
+        flags: ::std::os::raw::c_uint,
+    ) -> CUresult {
+        (self.cuStreamUpdateCaptureDependencies)(hStream, dependencies, numDependencies, flags)
     }
 }
 pub struct GreenEntryPoints {

@@ -4,7 +4,7 @@
 //! An event stands behind the latest call. A graph waits for it before its first call and records
 //! it after its last, in nodes that act at each launch. A plain call always records it, because
 //! nothing can be recorded behind that call any more once a capture has begun. It waits for the
-//! event only while a graph exists.
+//! event only while a graph exists, or if the call before it was on another stream.
 
 use std::ffi::c_void;
 use std::sync::atomic::AtomicBool;
@@ -16,11 +16,12 @@ use std::{ptr, slice, thread};
 use super::bindings::{
     CU_EVENT_DISABLE_TIMING, CU_EVENT_WAIT_EXTERNAL, CU_GRAPH_USER_OBJECT_MOVE,
     CU_STREAM_CAPTURE_STATUS_ACTIVE, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC, CUevent_st, CUgraph,
-    CUgraphNode, CUgraphNode_st, CUstream_st,
+    CUgraphNode, CUgraphNode_st, CUstream,
 };
 use super::driver::{Handle, call};
 use super::gpu::CudaGpu;
-use crate::backend::{CallOrder, KeepAlive};
+use super::stream::CudaStream;
+use crate::backend::{CallOrder, KeepAlive, Stream};
 use crate::{Result, lock};
 
 /// What a graph owns.
@@ -37,7 +38,6 @@ static RELEASED: LazyLock<Sender<Owned>> = LazyLock::new(|| {
 
 pub(super) struct OrderOfCalls {
     gpu: Arc<CudaGpu>,
-    stream: Handle<CUstream_st>,
     /// Whether its graphs keep the group alive.
     graphs_own: bool,
     event: Handle<CUevent_st>,
@@ -58,6 +58,7 @@ struct CapturedGraph {
 
 /// A capture that is under way on the stream.
 struct Capture {
+    stream: CUstream,
     id: u64,
     graph: CUgraph,
     /// The nodes that the stream's next work would follow.
@@ -65,17 +66,16 @@ struct Capture {
 }
 
 impl OrderOfCalls {
-    /// The stream outlives every call of [`begin`](Self::begin) and [`end`](Self::end).
-    pub fn new(gpu: &Arc<CudaGpu>, stream: Handle<CUstream_st>, graphs_own: bool) -> Result<Self> {
+    pub fn new(gpu: &Arc<CudaGpu>, graphs_own: bool) -> Result<Self> {
         let (mut event, _bound) = (ptr::null_mut(), gpu.bind());
         // SAFETY: the pointer is to a local.
         unsafe { call!(gpu.driver, cuEventCreate(&raw mut event, CU_EVENT_DISABLE_TIMING))? };
         let (gpu, event, graphs) = (Arc::clone(gpu), Handle(event), Mutex::default());
-        Ok(Self { gpu, stream, graphs_own, event, is_behind: false.into(), graphs })
+        Ok(Self { gpu, graphs_own, event, is_behind: false.into(), graphs })
     }
 
     #[inline]
-    fn capture(&self) -> Result<Option<Capture>> {
+    fn capture(&self, stream: CUstream) -> Result<Option<Capture>> {
         let (mut status, mut id, mut graph) = (0, 0, ptr::null_mut());
         let (mut nodes, mut count) = (ptr::null(), 0);
         // SAFETY: the pointers are to locals, and the nodes are copied before the next call.
@@ -83,7 +83,7 @@ impl OrderOfCalls {
             call!(
                 self.gpu.driver,
                 cuStreamGetCaptureInfo_v2(
-                    self.stream.0,
+                    stream,
                     &raw mut status,
                     &raw mut id,
                     &raw mut graph,
@@ -93,7 +93,7 @@ impl OrderOfCalls {
             )?;
             Ok((status == CU_STREAM_CAPTURE_STATUS_ACTIVE).then(|| {
                 let latest = if count == 0 { &[] } else { slice::from_raw_parts(nodes, count) };
-                Capture { id, graph, latest: latest.to_vec() }
+                Capture { stream, id, graph, latest: latest.to_vec() }
             }))
         }
     }
@@ -123,7 +123,7 @@ impl OrderOfCalls {
                 cuGraphRetainUserObject(capture.graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE)
             )
             .inspect_err(|_| _ = driver.cuUserObjectRelease(object, 1))?;
-            call!(driver, cuStreamWaitEvent(self.stream.0, self.event.0, CU_EVENT_WAIT_EXTERNAL))?;
+            call!(driver, cuStreamWaitEvent(capture.stream, self.event.0, CU_EVENT_WAIT_EXTERNAL))?;
         }
         graphs.retain(CapturedGraph::is_alive);
         let (record_node, record_after) = (Handle(ptr::null_mut()), Vec::new());
@@ -133,6 +133,22 @@ impl OrderOfCalls {
             record_node,
             record_after,
         }))
+    }
+
+    /// Puts the stream's next work behind the graph's latest call, which another stream captured.
+    fn follow_in_graph(&self, entry: &CapturedGraph, capture: &Capture) -> Result<()> {
+        const ADD: u32 = 0;
+        let earlier = entry.record_after.iter().map(|node| node.0);
+        for mut node in earlier.filter(|node| !capture.latest.contains(node)) {
+            // SAFETY: the node is of the graph that the stream is capturing.
+            unsafe {
+                call!(
+                    self.gpu.driver,
+                    cuStreamUpdateCaptureDependencies(capture.stream, &raw mut node, 1, ADD)
+                )?
+            };
+        }
+        Ok(())
     }
 
     /// Moves the graph's one record of the event behind its latest call. The stream's later work
@@ -164,30 +180,37 @@ impl OrderOfCalls {
 }
 
 impl CallOrder for OrderOfCalls {
-    fn begin(&self, group: &dyn Fn() -> KeepAlive) -> Result<()> {
-        let (mut graphs, _bound) = (lock(&self.graphs), self.gpu.bind());
-        if let Some(capture) = self.capture()? {
-            return self.entry(&mut graphs, &capture, group).map(drop);
+    fn begin(
+        &self,
+        stream: &dyn Stream,
+        has_moved: bool,
+        group: &dyn Fn() -> KeepAlive,
+    ) -> Result<()> {
+        let (stream, mut graphs, _bound) =
+            (CudaStream::of(stream)?.handle.0, lock(&self.graphs), self.gpu.bind());
+        if let Some(capture) = self.capture(stream)? {
+            let entry = self.entry(&mut graphs, &capture, group)?;
+            return if has_moved { self.follow_in_graph(entry, &capture) } else { Ok(()) };
         }
         self.is_behind.store(true, Release);
-        if !graphs.is_empty() {
+        if has_moved || !graphs.is_empty() {
             // SAFETY: both handles are valid.
-            unsafe { call!(self.gpu.driver, cuStreamWaitEvent(self.stream.0, self.event.0, 0))? };
+            unsafe { call!(self.gpu.driver, cuStreamWaitEvent(stream, self.event.0, 0))? };
             graphs.retain(CapturedGraph::is_alive);
         }
         Ok(())
     }
 
-    fn end(&self, group: &dyn Fn() -> KeepAlive) -> Result<()> {
-        let _bound = self.gpu.bind();
+    fn end(&self, stream: &dyn Stream, group: &dyn Fn() -> KeepAlive) -> Result<()> {
+        let (stream, _bound) = (CudaStream::of(stream)?.handle.0, self.gpu.bind());
         // Another thread may have begun a capture since `begin`.
-        match self.capture()? {
+        match self.capture(stream)? {
             Some(capture) => {
                 let mut graphs = lock(&self.graphs);
                 self.move_record(self.entry(&mut graphs, &capture, group)?, capture)
             }
             // SAFETY: both handles are valid.
-            None => unsafe { call!(self.gpu.driver, cuEventRecord(self.event.0, self.stream.0)) }
+            None => unsafe { call!(self.gpu.driver, cuEventRecord(self.event.0, stream)) }
                 .inspect(|()| self.is_behind.store(false, Release)),
         }
     }

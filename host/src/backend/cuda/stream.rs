@@ -280,7 +280,7 @@ impl Stream for CudaStream {
 
     /// A graph may be destroyed after a stream that has no owner, so it must not own a group there.
     fn call_order(&self) -> Result<Option<Box<dyn CallOrder>>> {
-        let order = || OrderOfCalls::new(&self.gpu, Handle(self.handle.0), self.owner.is_some());
+        let order = || OrderOfCalls::new(&self.gpu, self.owner.is_some());
         self.is_lent.then(|| Ok(Box::new(order()?) as _)).transpose()
     }
 

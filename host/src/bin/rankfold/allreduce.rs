@@ -13,11 +13,14 @@ use super::options::TuningOption;
 use super::output::Output;
 use super::tensors::{self, Tensors};
 use super::{describe, quality, say};
-use rankfold::{Buffer, Codec, Communicator, Element, Op, Reduction, RmsNorm, bf16, f16};
+use rankfold::{
+    Buffer, Codec, Communicator, Element, F8E4M3, F8E5M2, Number, Op, Reduction, RmsNorm, bf16, f16,
+};
 
 #[derive(Args)]
 pub(super) struct Options {
-    /// A file with the tensor `input` [ranks, ...] of F32, F16 or BF16, for 1 to 64 ranks
+    /// A file with the tensor `input` [ranks, ...] for 1 to 64 ranks, of F32, F16 or BF16, or for a
+    /// plain all-reduce also of I8, U8, I32, U32, I64, U64, F64, F8_E4M3 or F8_E5M2
     #[arg(value_name = "IN.safetensors")]
     input: PathBuf,
     /// Gets the tensor `output`, of the same shape, holding each rank's result
@@ -98,11 +101,26 @@ impl<'a> Job<'a> {
                 bail!("`input` has shape {shape:?}, but needs [ranks, ...] with 1 to 64 ranks")
             }
         };
+        let has_options = options.norm || options.codec.is_some();
         let runner = match input.dtype() {
             Dtype::F32 => reduce::<f32>,
             Dtype::F16 => reduce::<f16>,
             Dtype::BF16 => reduce::<bf16>,
-            other => bail!("`input` is {other}, but must be F32, F16 or BF16"),
+            other if has_options => {
+                bail!("`input` is {other}, but must be F32, F16 or BF16 for a norm or a codec")
+            }
+            Dtype::I8 => reduce_plainly::<i8>,
+            Dtype::U8 => reduce_plainly::<u8>,
+            Dtype::I32 => reduce_plainly::<i32>,
+            Dtype::U32 => reduce_plainly::<u32>,
+            Dtype::I64 => reduce_plainly::<i64>,
+            Dtype::U64 => reduce_plainly::<u64>,
+            Dtype::F64 => reduce_plainly::<f64>,
+            Dtype::F8_E4M3 => reduce_plainly::<F8E4M3>,
+            Dtype::F8_E5M2 => reduce_plainly::<F8E5M2>,
+            other => bail!(
+                "`input` is {other}, but must be F32, F16, BF16, F64, F8_E4M3, F8_E5M2, or an integer of 8, 32 or 64 bits"
+            ),
         };
         let (op, codec) = (Op::from(options.op), options.codec.map(Codec::from));
         let reduction =
@@ -148,13 +166,7 @@ fn reduce<T: Element + Into<f64>>(
     let (input, reduction) = (tensors::elements::<T>(&job.input), job.reduction);
     let len = input.len() / job.world;
     let of_rank = |rank| &input[rank * len..][..len];
-    let mut all_reduce = |reduction: Reduction| -> Result<_> {
-        let mut values = upload(ranks, of_rank)?;
-        for (comm, values) in ranks.iter_mut().zip(&mut values) {
-            comm.all_reduce_in_place(values, reduction)?;
-        }
-        Ok(values)
-    };
+    let mut all_reduce = |reduction| all_reduce(ranks, &input, reduction);
     let mut coded = None;
     if let Some(codec) = job.codec {
         let values = coded.insert(all_reduce(reduction)?)[0].to_vec()?;
@@ -176,7 +188,30 @@ fn reduce<T: Element + Into<f64>>(
     Ok(vec![("output", download(&values)?), ("residual", download(&residuals)?)])
 }
 
-fn upload<'v, T: Element>(
+fn reduce_plainly<T: Number>(
+    job: &Job<'_>,
+    ranks: &mut [Communicator],
+) -> Result<Vec<(&'static str, Vec<u8>)>> {
+    let values = all_reduce(ranks, &tensors::elements::<T>(&job.input), job.reduction)?;
+    Ok(vec![("output", download(&values)?)])
+}
+
+/// `input` has an equal part for each rank.
+fn all_reduce<T: Number>(
+    ranks: &mut [Communicator],
+    input: &[T],
+    reduction: Reduction,
+) -> rankfold::Result<Vec<Buffer<T>>> {
+    let len = input.len() / ranks.len();
+    let mut values = upload(ranks, |rank| &input[rank * len..][..len])?;
+    ranks
+        .iter_mut()
+        .zip(&mut values)
+        .try_for_each(|(comm, values)| comm.all_reduce_in_place(values, reduction))?;
+    Ok(values)
+}
+
+fn upload<'v, T: Number>(
     ranks: &[Communicator],
     of_rank: impl Fn(usize) -> &'v [T],
 ) -> rankfold::Result<Vec<Buffer<T>>> {
@@ -184,7 +219,7 @@ fn upload<'v, T: Element>(
 }
 
 /// The bytes of all ranks' buffers, one after the other.
-fn download<T: Element>(buffers: &[Buffer<T>]) -> rankfold::Result<Vec<u8>> {
+fn download<T: Number>(buffers: &[Buffer<T>]) -> rankfold::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     for buffer in buffers {
         bytes.extend_from_slice(bytemuck::cast_slice(&buffer.to_vec()?));

@@ -46,7 +46,7 @@ pub(super) enum BenchPart {
     Host,
     /// The exact all-reduce, plain and with the norm
     Allreduce,
-    /// Ring, tree, all-gather, reduce-scatter, broadcast and barrier
+    /// Ring, tree, integers, the other collectives, and sends
     Collectives,
     /// A decoder layer with cuBLAS's GEMMs
     Decoder,

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorView};
 
-use rankfold::Element;
+use rankfold::Number;
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -68,7 +68,7 @@ impl Tensors {
 }
 
 /// The data of a tensor, which need not be aligned.
-pub(super) fn elements<T: Element>(tensor: &TensorView<'_>) -> Vec<T> {
+pub(super) fn elements<T: Number>(tensor: &TensorView<'_>) -> Vec<T> {
     tensor.data().chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned).collect()
 }
 

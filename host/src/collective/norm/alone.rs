@@ -42,13 +42,14 @@ pub(crate) fn run_alone(
 
 /// Loads the kernels for a rank on `queue`. With several ranks, the most careful settings hold.
 pub(crate) fn load_alone(queue: &Queue, ranks_per_gpu: usize, dependent: bool) -> Result<()> {
-    let (ranks_per_gpu, dependent) =
-        Alone::loaded(queue).map_or((ranks_per_gpu, dependent), |earlier| {
-            let earlier_ranks = earlier.staged.budget.ranks_per_gpu as usize;
-            (ranks_per_gpu.max(earlier_ranks), dependent && earlier.dependent)
-        });
-    let loaded = Alone::load(queue.device(), ranks_per_gpu, dependent)?;
-    *queue.local_norm_slot() = Some(loaded);
+    let earlier = Alone::loaded(queue)
+        .map(|earlier| (earlier.staged.budget.ranks_per_gpu as usize, earlier.dependent));
+    let (earlier_ranks, was_dependent) = earlier.unwrap_or((1, true));
+    let settings = (ranks_per_gpu.max(earlier_ranks), dependent && was_dependent);
+    if earlier != Some(settings) {
+        let loaded = Alone::load(queue.device(), settings.0, settings.1)?;
+        *queue.local_norm_slot() = Some(loaded);
+    }
     Ok(())
 }
 

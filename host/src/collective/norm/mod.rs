@@ -230,7 +230,7 @@ fn chunk_rows(rank: &Rank, batch: Batch, pattern: Pattern) -> Result<u32> {
         let row_bytes = 16 * columns as usize * topology.world as usize;
         return Err(Error::WorkspaceTooSmall {
             row_bytes: batch.row_bytes() as usize,
-            needed_bytes: Layout::bytes_for_buffers_of(2 * row_bytes),
+            needed_bytes: Layout::bytes_for_buffers_of(2 * row_bytes, rank.topology.world as usize),
         });
     }
     Ok((topology.chunk_columns_with_norm(pattern) / columns).max(1))

@@ -66,16 +66,34 @@ pub fn compute_now(value: u32, address: u64) {
     }
 }
 
+/// The address of the arguments of the entry `$name`, for [`Thread::argument`].
+#[cfg(feature = "entries")]
+macro_rules! arguments_of {
+    ($name:expr) => {{
+        let address: u64;
+        core::arch::asm!(concat!("mov.u64 {}, ", $name, "_param_0;"), out(reg64) address, options(pure, nomem));
+        address
+    }};
+}
+
+#[cfg(feature = "entries")]
+pub(crate) use arguments_of;
+
 /// Defines the PTX entry `$name`.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! ptx_entry {
     ($name:expr, $kernel:ty) => {
+        $crate::ptx_entry!($name, $kernel, 0);
+    };
+    ($name:expr, $kernel:ty, $arguments:expr) => {
         const _: () = {
             #[unsafe(export_name = $name)]
             unsafe extern "ptx-kernel" fn entry(args: <$kernel as $crate::Kernel>::Args) {
                 // SAFETY: whoever launches the entry takes on the duties of `run`.
-                unsafe { <$kernel as $crate::Kernel>::run($crate::Thread::current(), &args) }
+                unsafe {
+                    <$kernel as $crate::Kernel>::run($crate::Thread::current($arguments), &args)
+                }
             }
         };
     };
@@ -127,18 +145,38 @@ macro_rules! store {
 pub struct Core<'a> {
     /// The address of shared memory. LLVM would not merge several reads of it.
     shared: u32,
+    /// That of the arguments, or 0.
+    arguments: u64,
     thread: PhantomData<&'a *const ()>,
 }
 
 impl Thread<'_> {
     #[doc(hidden)]
     #[inline(always)]
-    pub fn current() -> Self {
-        Self(Core { shared: compute!("mov.u32 {}, rankfold_shared;"), thread: PhantomData }, None)
+    pub fn current(arguments: u64) -> Self {
+        Self(
+            Core {
+                shared: compute!("mov.u32 {}, rankfold_shared;"),
+                arguments,
+                thread: PhantomData,
+            },
+            None,
+        )
     }
 }
 
 impl Core<'_> {
+    #[inline(always)]
+    pub unsafe fn argument(self, _: &[u64], offset_bytes: usize, index: u32) -> u64 {
+        let address = self.arguments + offset_bytes as u64 + 8 * u64::from(index);
+        let word;
+        // SAFETY: the caller vouches for the place, and arguments never change.
+        unsafe {
+            asm!("ld.param.u64 {}, [{}];", out(reg64) word, in(reg64) address, options(pure, nomem))
+        };
+        word
+    }
+
     #[inline(always)]
     pub fn index(self) -> u32 {
         // SAFETY: reads a special register.

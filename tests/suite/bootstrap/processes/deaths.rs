@@ -57,6 +57,26 @@ on_both! {
         });
     }
 
+    /// Each wait here is longer than a collective's would be after rank 0 has left.
+    fn a_pair_goes_on_without_the_others_and_notices_when_one_of_it_dies(backend) {
+        Children::new(3).run(|me| {
+            let mut comm = join(&patient().timeout(Duration::from_secs(3600)), &queue(backend, me), me).unwrap();
+            let mut values = comm.queue().upload(&[me.rank as u64; 9]).unwrap();
+            if me.rank == 0 {
+                return;
+            }
+            me.barrier();
+            if me.rank == 1 {
+                std::thread::sleep(Duration::from_millis(1500));
+                comm.send(&values, 2).and_then(|()| comm.queue().synchronize()).unwrap();
+                me.kill(1);
+            }
+            comm.recv(&mut values, 1).unwrap();
+            assert_eq!(values.to_vec().unwrap(), [1; 9]);
+            assert_error!(comm.recv(&mut values, 1).and_then(|()| comm.queue().synchronize()), Error::RankLost { rank: 1, .. });
+        });
+    }
+
     fn a_reset_recovers_from_a_timeout_and_names_a_dead_rank(backend) {
         Children::new(3).run(|me| {
             let mut comm = join(&patient().timeout(TIMEOUT), &queue(backend, me), me).unwrap();

@@ -3,5 +3,6 @@
 mod bits;
 mod deaths;
 mod faults;
+mod registered;
 pub mod rig;
 mod traces;

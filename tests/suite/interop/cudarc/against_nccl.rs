@@ -47,7 +47,7 @@ fn be_rank(me: &Child) {
     let differing: Vec<_> =
         ours.iter().zip(&theirs).filter(|(a, b)| a != b).map(|(a, _)| &a.0).collect();
     assert!(differing.is_empty(), "these differ from NCCL's: {differing:?}");
-    assert_eq!(ours.len(), 27);
+    assert_eq!(ours.len(), 7 * 9 + 2 * 5);
 }
 
 fn find_nccl() -> PathBuf {

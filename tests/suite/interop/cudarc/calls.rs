@@ -123,7 +123,7 @@ fn gpu_bad_calls_are_refused_and_enqueue_nothing() {
     let mut integers = upload(&stream, &[0i64; 4]);
     let mut peers = upload(&ranks[1].stream(), &[2.0f32; 4]);
 
-    assert_refused(comm.all_reduce_in_place(&mut integers, sum), "`data type` is i64");
+    assert_refused(comm.recv(&mut integers, 2), "`peer` is 2");
     assert_refused(comm.all_reduce(&five, &mut four, sum), "`recvbuff` has 4 elements, but 5");
     assert_refused(comm.all_gather(&four, &mut five), "`recvbuff` has 5 elements, but 8");
     assert_refused(comm.reduce_scatter(&five, &mut four, sum), "`sendbuff` has 5 elements, but 8");

@@ -36,6 +36,10 @@ pub fn run(
     reduce(&comm, &values, |x| x, &mut results)?;
     reduce(&comm, &values, f16::from_f32, &mut results)?;
     reduce(&comm, &values, bf16::from_f32, &mut results)?;
+    reduce(&comm, &values, f64::from, &mut results)?;
+    reduce(&comm, &values, |x| (x * 3.0) as i8, &mut results)?;
+    reduce(&comm, &values, |x| x.to_bits() >> 2, &mut results)?;
+    reduce(&comm, &values, |x| (x * 1e9) as i64, &mut results)?;
     copy(&comm, &values, |x| x.to_bits() as u8, &mut results)?;
     copy(&comm, &values, |x| -i64::from(x.to_bits()), &mut results)?;
     // NCCL's drop aborts, and could cut off what a peer has yet to receive.
@@ -67,6 +71,10 @@ fn reduce<T: NcclType + DeviceRepr + ValidAsZeroBits + Pod>(
     comm.all_reduce_in_place(&mut input.slice_mut(3..LEN - 2), &ReduceOp::Sum)?;
     group_end()?;
     record(comm, "in place", &input, results);
+    comm.reduce(&input, (comm.rank() == 1).then_some(&mut output), &ReduceOp::Max, 1)?;
+    record(comm, "reduce", &output, results);
+    comm.reduce_in_place(&mut output, &ReduceOp::Min, 0)?;
+    record(comm, "reduce in place", &output, results);
     Ok(())
 }
 
@@ -84,6 +92,17 @@ fn copy<T: NcclType + DeviceRepr + ValidAsZeroBits + Pod>(
     record(comm, "broadcast", &output, results);
     comm.broadcast_in_place(&mut input, 0)?;
     record(comm, "broadcast in place", &input, results);
+    match comm.rank() {
+        0 => comm.recv(&mut input, 1).map(drop)?,
+        _ => comm.send(&output.slice(7..7 + LEN), 0)?,
+    }
+    record(comm, "receive", &input, results);
+    let (mut group, peer) = (comm.group(), 1 - comm.rank() as i32);
+    group.send(input.slice(2..), peer)?;
+    group.recv(output.slice_mut(2..LEN), peer)?;
+    drop(group);
+    record(comm, "group", &output, results);
+    assert_eq!(i64::as_nccl_type() as u32, 4);
     Ok(())
 }
 

@@ -5,6 +5,7 @@ mod calls;
 mod example;
 mod failures;
 mod graphs;
+mod groups;
 mod programs;
 mod streams;
 

@@ -67,6 +67,9 @@ entry_points! {
     ncclAllReduce(u64, u64, usize, i32, i32, Comm, CUstream) -> i32;
     ncclReduceScatter(u64, u64, usize, i32, i32, Comm, CUstream) -> i32;
     ncclAllGather(u64, u64, usize, i32, Comm, CUstream) -> i32;
+    ncclReduce(u64, u64, usize, i32, i32, i32, Comm, CUstream) -> i32;
+    ncclSend(u64, usize, i32, i32, Comm, CUstream) -> i32;
+    ncclRecv(u64, usize, i32, i32, Comm, CUstream) -> i32;
     ncclBroadcast(u64, u64, usize, i32, i32, Comm, CUstream) -> i32;
 }
 

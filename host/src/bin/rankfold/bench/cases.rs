@@ -41,6 +41,16 @@ impl Inputs {
         Expected { sum, residual }
     }
 
+    /// What the last call gives if each two values are one `i32`.
+    pub fn sum_of_pairs(&self, world: usize, len: usize) -> Vec<bf16> {
+        let word = |rank: &[bf16], i: usize| {
+            bytemuck::cast::<_, i32>([rank[SHIFT + i], rank[SHIFT + i + 1]])
+        };
+        let sum =
+            |i| self.ranks[..world].iter().map(|rank| word(rank, i)).fold(0, i32::wrapping_add);
+        (0..len).step_by(2).map(sum).flat_map(bytemuck::cast::<_, [bf16; 2]>).collect()
+    }
+
     /// What the last call gives by ring.
     pub fn ring(&self, world: usize, len: usize) -> Vec<bf16> {
         let share = |first: usize| {

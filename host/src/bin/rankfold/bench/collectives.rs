@@ -31,7 +31,7 @@ const ALL_REDUCES: [Way; 12] = [
     (NORM, "split", Call::Split),
 ];
 
-const OTHERS: [Way; 8] = [
+const OTHERS: [Way; 16] = [
     (PLAIN, "ring", Call::Ring),
     (PLAIN, "tree", Call::Tree),
     ("allgather", "auto", Call::AllGather),
@@ -40,6 +40,14 @@ const OTHERS: [Way; 8] = [
     ("reducescatter", "nccl", Call::Nccl(Collective::ReduceScatter)),
     ("broadcast", "auto", Call::Broadcast),
     ("broadcast", "nccl", Call::Nccl(Collective::Broadcast)),
+    ("reduce", "auto", Call::Reduce),
+    ("reduce", "nccl", Call::Nccl(Collective::Reduce)),
+    ("all_to_all", "auto", Call::AllToAll),
+    ("all_to_all", "nccl", Call::Nccl(Collective::AllToAll)),
+    ("send_recv", "auto", Call::SendRecv),
+    ("send_recv", "nccl", Call::Nccl(Collective::SendRecv)),
+    ("allreduce_i32", "auto", Call::IntegerAllReduce),
+    ("allreduce_i32", "nccl", Call::Nccl(Collective::IntegerAllReduce)),
 ];
 
 /// The cases of the peers' benchmark.

@@ -9,6 +9,8 @@ use rankfold::{Queue, Result};
 
 /// `ncclBfloat16`.
 const BF16: i32 = 9;
+/// `ncclInt32`.
+const I32: i32 = 2;
 const SUM: i32 = 0;
 const AVERAGE: i32 = 4;
 
@@ -32,6 +34,11 @@ pub(super) enum Collective {
     AllGather,
     ReduceScatter,
     Broadcast,
+    Reduce,
+    AllToAll,
+    SendRecv,
+    /// Of each two values as one `i32`.
+    IntegerAllReduce,
 }
 
 /// Every graph that holds its calls must be dropped first.
@@ -72,7 +79,7 @@ impl Group {
         self.ranks.iter().try_for_each(|(queue, _)| queue.synchronize())
     }
 
-    /// `len` counts the larger buffer, and a broadcast's root is rank 0.
+    /// `len` counts the larger buffer, and a root is rank 0.
     ///
     /// # Safety
     /// The buffers are on the rank's queue, hold `bf16`, and are live whenever the call runs.
@@ -87,7 +94,31 @@ impl Group {
             (self.nccl, &self.ranks[rank], len / self.ranks.len());
         // SAFETY: the communicator is live, and the caller vouches for the buffers.
         let code = with_stream(queue, |stream| unsafe {
-            let stream = stream.cast();
+            let (stream, world) = (stream.cast(), self.ranks.len());
+            // Each is an offset in both buffers, a rank to send to, and one to receive from.
+            let exchange = |len: usize, pairs: &mut dyn Iterator<Item = (usize, usize, usize)>| {
+                let mut codes = vec![(nccl.ncclGroupStart)()];
+                for (offset, receiver, sender) in pairs {
+                    codes.push((nccl.ncclSend)(
+                        from + 2 * offset as u64,
+                        len,
+                        BF16,
+                        receiver as i32,
+                        comm,
+                        stream,
+                    ));
+                    codes.push((nccl.ncclRecv)(
+                        to + 2 * offset as u64,
+                        len,
+                        BF16,
+                        sender as i32,
+                        comm,
+                        stream,
+                    ));
+                }
+                codes.push((nccl.ncclGroupEnd)());
+                codes.into_iter().max().unwrap_or(0)
+            };
             match collective {
                 Collective::AllReduce => {
                     (nccl.ncclAllReduce)(from, to, len, BF16, SUM, comm, stream)
@@ -100,6 +131,17 @@ impl Group {
                     (nccl.ncclReduceScatter)(from, to, part, BF16, SUM, comm, stream)
                 }
                 Collective::Broadcast => (nccl.ncclBroadcast)(from, to, len, BF16, 0, comm, stream),
+                Collective::Reduce => (nccl.ncclReduce)(from, to, len, BF16, SUM, 0, comm, stream),
+                Collective::AllToAll => {
+                    exchange(part, &mut (0..world).map(|peer| (peer * part, peer, peer)))
+                }
+                Collective::SendRecv => exchange(
+                    len,
+                    &mut [(0, (rank + 1) % world, (rank + world - 1) % world)].into_iter(),
+                ),
+                Collective::IntegerAllReduce => {
+                    (nccl.ncclAllReduce)(from, to, len / 2, I32, SUM, comm, stream)
+                }
             }
         })?;
         nccl.check("an NCCL collective", code)

@@ -106,7 +106,7 @@ impl Report {
         // As nccl-tests defines it.
         let bus_rate = algorithm_rate
             * match op.split('_').next() {
-                Some("broadcast") => 1.0,
+                Some("broadcast" | "reduce" | "send") => 1.0,
                 Some("allreduce") => 2.0 * (world - 1) as f64 / world as f64,
                 _ => (world - 1) as f64 / world as f64,
             };
@@ -114,7 +114,8 @@ impl Report {
             let (table, time) =
                 (&mut self.tables[usize::from(self.is_back_to_back)], format!("{time:.2}"));
             let (peer, algo) = if algo == "nccl" { ("nccl", "auto") } else { ("rankfold", &*algo) };
-            table.serialize((peer, &op, &algo, "bf16", world, tokens, hidden, time))?;
+            let dtype = if op.contains("_i32") { "i32" } else { "bf16" };
+            table.serialize((peer, &op, &algo, dtype, world, tokens, hidden, time))?;
         } else {
             self.wrong_cases += 1;
         }

@@ -1,11 +1,13 @@
 //! A group with buffers, on which any collective can be timed and checked.
 
+use std::borrow::Cow;
+
 use super::cases::{EPSILON, Expected, Inputs, MAX_LEN, SHIFT, count_different, count_far};
 use super::nccl::{self, Collective};
 use super::stopwatch::{REPLAYS, Stopwatch};
 use rankfold::internal::rules::Rules;
 use rankfold::internal::timing::nccl::Nccl;
-use rankfold::internal::{load, multiprocessors, rules_of};
+use rankfold::internal::{cast, cast_mut, load, multiprocessors, rules_of};
 use rankfold::{
     Buffer, Communicator, Function, Graph, Link, Op, Reduction, Result, RmsNorm, Shape, bf16,
 };
@@ -25,6 +27,12 @@ pub(super) enum Call {
     AllGather,
     ReduceScatter,
     Broadcast,
+    Reduce,
+    AllToAll,
+    /// Each rank to the next, in one group.
+    SendRecv,
+    /// Of each two values as one `i32`.
+    IntegerAllReduce,
     Barrier,
     Nccl(Collective),
 }
@@ -145,8 +153,10 @@ impl<'a> Rig<'a> {
     }
 
     fn count_wrong(&self, Case { call, tokens, hidden, .. }: Case) -> Result<usize> {
-        let adds_in_any_order =
-            matches!(call, Call::Nccl(Collective::AllReduce | Collective::ReduceScatter));
+        let adds_in_any_order = matches!(
+            call,
+            Call::Nccl(Collective::AllReduce | Collective::ReduceScatter | Collective::Reduce)
+        );
         let (call, count) =
             (call.ours(), if adds_in_any_order { count_far } else { count_different });
         let (len, world, Expected { sum, residual }) =
@@ -158,8 +168,11 @@ impl<'a> Rig<'a> {
             Call::AllReduce(_)
             | Call::ZeroCopy
             | Call::ReduceScatter
+            | Call::Reduce
             | Call::Barrier
             | Call::Nccl(_) => sum[..len].to_vec(),
+            Call::AllToAll | Call::SendRecv => Vec::new(),
+            Call::IntegerAllReduce => self.inputs.sum_of_pairs(world, len),
             Call::Ring => self.inputs.ring(world, len),
             Call::Tree => self.inputs.tree(world, len),
             Call::AllGather => {
@@ -173,12 +186,18 @@ impl<'a> Rig<'a> {
             }
         };
         for (number, rank) in self.ranks.iter().enumerate() {
-            let own = if call == Call::ReduceScatter {
-                &expected[number * part..][..part]
-            } else {
-                &expected
+            let own: Cow<'_, [bf16]> = match call {
+                Call::ReduceScatter => expected[number * part..][..part].into(),
+                Call::Reduce if number > 0 => continue,
+                Call::AllToAll => inputs
+                    .iter()
+                    .flat_map(|input| &input[SHIFT + number * part..][..part])
+                    .copied()
+                    .collect(),
+                Call::SendRecv => inputs[(number + world - 1) % world][SHIFT..][..len].into(),
+                _ => (&expected).into(),
             };
-            wrong += count(&read(rank)?, own);
+            wrong += count(&read(rank)?, &own);
             if call.has_norm() {
                 wrong += count_different(&rank.new_residual.slice(..len)?.to_vec()?, residual);
             }
@@ -194,6 +213,10 @@ impl Call {
             Self::Nccl(Collective::AllGather) => Self::AllGather,
             Self::Nccl(Collective::ReduceScatter) => Self::ReduceScatter,
             Self::Nccl(Collective::Broadcast) => Self::Broadcast,
+            Self::Nccl(Collective::Reduce) => Self::Reduce,
+            Self::Nccl(Collective::AllToAll) => Self::AllToAll,
+            Self::Nccl(Collective::SendRecv) => Self::SendRecv,
+            Self::Nccl(Collective::IntegerAllReduce) => Self::IntegerAllReduce,
             other => other,
         }
     }
@@ -254,6 +277,18 @@ impl Rank {
             Call::AllGather => comm.all_gather(input.slice(..part)?, output),
             Call::ReduceScatter => comm.reduce_scatter(input, output.slice(..part)?, Op::Sum),
             Call::Broadcast => comm.broadcast((input, output), 0),
+            Call::Reduce => comm.reduce((input, output), Op::Sum, 0),
+            Call::AllToAll => comm.all_to_all((input, output)),
+            Call::SendRecv => {
+                let (rank, world) = (comm.rank(), comm.world_size());
+                comm.group()
+                    .send(input, (rank + 1) % world)
+                    .recv(output, (rank + world - 1) % world)
+                    .end()
+            }
+            Call::IntegerAllReduce => {
+                comm.all_reduce(cast::<i32>(input), cast_mut(output), Op::Sum)
+            }
             Call::Barrier => comm.barrier(),
             // SAFETY: both buffers are this queue's, hold `len`, and outlive the graph.
             Call::Nccl(collective) => unsafe {

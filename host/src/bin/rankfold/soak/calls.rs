@@ -30,10 +30,34 @@ pub(super) enum Method {
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Kind {
     AllReduce(Op, Method),
-    Norm { hidden: usize, algorithm: Algorithm, is_split: bool },
+    Norm {
+        hidden: usize,
+        algorithm: Algorithm,
+        is_split: bool,
+    },
     AllGather,
     ReduceScatter(Op),
-    Broadcast { root: usize },
+    Broadcast {
+        root: usize,
+    },
+    Reduce(Op, usize),
+    /// With a factor of its own on each rank.
+    Premultiplied,
+    /// Of each element's bytes, as `u8`.
+    ByteSum(Algorithm),
+    AllToAll {
+        is_uneven: bool,
+    },
+    Gather {
+        root: usize,
+    },
+    Scatter {
+        root: usize,
+    },
+    /// Each rank sends to the one that many places on, in a group.
+    SendRecv {
+        distance: usize,
+    },
     Barrier,
 }
 
@@ -69,6 +93,26 @@ impl Type {
     }
 }
 
+impl Kind {
+    /// Whether its `len` is an equal part for each rank.
+    pub fn has_parts(self) -> bool {
+        use Kind::*;
+        matches!(
+            self,
+            AllGather | ReduceScatter(_) | AllToAll { .. } | Gather { .. } | Scatter { .. }
+        )
+    }
+
+    /// Whether its data travels as messages, whose lengths only two ranks compare.
+    pub fn has_messages(self) -> bool {
+        matches!(self, Self::SendRecv { .. } | Self::AllToAll { is_uneven: true })
+    }
+
+    fn can_work_in_place(self) -> bool {
+        !self.has_messages() && !matches!(self, Self::Gather { .. } | Self::Scatter { .. })
+    }
+}
+
 impl Method {
     pub fn of(self, op: Op) -> Reduction {
         match self {
@@ -82,8 +126,12 @@ impl Method {
 impl Batch {
     pub fn random(world: usize, scale: Scale, rng: &mut Rng) -> Self {
         let (is_registered, mut output_bytes) = (rng.bool(), 0);
-        let mut call = |_| {
+        let mut call = |number| {
             let mut call = Call::random(world, scale.max_len, rng);
+            // A planted fault changes one of the first two calls, and all ranks must see it at once.
+            while number < 2 && call.kind.has_messages() {
+                call = Call::random(world, scale.max_len, rng);
+            }
             // Ranks must agree on whether a registered view is aligned.
             call.skew_seed *= usize::from(!is_registered || rng.bool());
             call.output_bytes = output_bytes;
@@ -109,7 +157,7 @@ impl Call {
         let op =
             pick(rng, &[Op::Sum, Op::Sum, Op::Sum, Op::Average, Op::Product, Op::Min, Op::Max]);
         let adding = pick(rng, &[Op::Sum, Op::Average]);
-        let kind = match rng.u8(..16) {
+        let kind = match rng.u8(..24) {
             0..6 => Kind::AllReduce(
                 op,
                 Method::Exact(pick(rng, &[Auto, OneShot, TwoShot, Pull, Ring, Tree])),
@@ -137,16 +185,23 @@ impl Call {
             12 => Kind::AllGather,
             13 => Kind::ReduceScatter(op),
             14 => Kind::Broadcast { root: rng.usize(..world) },
+            15 => Kind::Reduce(op, rng.usize(..world)),
+            16 => Kind::Premultiplied,
+            17 => Kind::ByteSum(pick(rng, &[Auto, OneShot, TwoShot, Pull])),
+            18 => Kind::AllToAll { is_uneven: rng.bool() },
+            19 => Kind::Gather { root: rng.usize(..world) },
+            20 => Kind::Scatter { root: rng.usize(..world) },
+            21 | 22 => Kind::SendRecv { distance: rng.usize(..world) },
             _ => Kind::Barrier,
         };
-        if matches!(kind, Kind::AllGather | Kind::ReduceScatter(_)) {
+        if kind.has_parts() {
             len -= len % world;
         }
         Self {
             kind,
             dtype,
             len: if matches!(kind, Kind::Barrier) { 0 } else { len },
-            in_place: rng.bool(),
+            in_place: rng.bool() && kind.can_work_in_place(),
             start: rng.usize(..=max_len - len) & !7,
             skew_seed: if rng.bool() { 0 } else { rng.usize(1..64) },
             output_bytes: 0,
@@ -164,6 +219,29 @@ impl Call {
     pub fn outputs(&self, rank: usize) -> Range<usize> {
         let start = self.output_bytes + self.skew(rank) * self.dtype.size();
         start..start + 2 * self.len * self.dtype.size()
+    }
+
+    /// The elements of a rank's result that the call writes, beside a norm's new residual.
+    pub fn written(&self, rank: usize, world: usize) -> Vec<Range<usize>> {
+        let whole = match self.kind {
+            Kind::AllToAll { is_uneven: true } => {
+                return (0..world).map(|peer| self.uneven_part(peer, rank + peer, world)).collect();
+            }
+            Kind::ReduceScatter(_) | Kind::Scatter { .. } => self.part(rank, world),
+            Kind::Reduce(_, root) | Kind::Gather { root } if root != rank => 0..0,
+            _ => 0..self.len,
+        };
+        vec![whole]
+    }
+
+    pub fn part(&self, rank: usize, world: usize) -> Range<usize> {
+        rank * self.len / world..(rank + 1) * self.len / world
+    }
+
+    /// All, half or none of the part for `peer`, by the sum of the two ranks.
+    pub fn uneven_part(&self, peer: usize, both: usize, world: usize) -> Range<usize> {
+        let part = self.part(peer, world);
+        part.start..part.end - part.len() * (both % 3) / 2
     }
 
     /// With a seed, no rank's view starts on 16 bytes.

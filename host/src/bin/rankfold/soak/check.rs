@@ -9,26 +9,28 @@ use super::expected::Inputs;
 pub(super) fn check(batch: &Batch, inputs: &Inputs, actual: &[Vec<u8>]) -> Result<()> {
     let ends = batch.calls.iter().skip(1).map(|call| call.output_bytes).chain([batch.output_bytes]);
     for (call, end) in batch.calls.iter().zip(ends) {
-        let (values, dtype) = (inputs.result(call)?, call.dtype);
-        let (mut result, part) = (dtype.to_bytes(&values), call.len / actual.len() * dtype.size());
+        let (results, dtype) = (inputs.results(call)?, call.dtype);
+        let mut normed = None;
         if let Kind::Norm { hidden, .. } = call.kind {
-            let normed = &actual[0][call.outputs(0)][..result.len()];
-            if !inputs.is_norm_of(normed, &values, dtype, hidden) {
+            let first = normed.insert(&actual[0][call.outputs(0)][..results[0].len()]);
+            if !inputs.is_norm_of(first, &inputs.shared_result(call)?, dtype, hidden) {
                 bail!("rank 0 has a wrong norm from {call:?}");
             }
-            result = [normed, &result].concat();
         }
-        for (rank, arena) in actual.iter().enumerate() {
+        for (rank, (arena, result)) in actual.iter().zip(results).enumerate() {
             let (mut expected, start) =
                 (vec![0; end - call.output_bytes], call.outputs(rank).start - call.output_bytes);
-            let (place, mut written) = (&mut expected[start..][..result.len()], 0..result.len());
-            if let Kind::ReduceScatter(_) = call.kind {
-                written = rank * part..(rank + 1) * part;
-                if call.in_place {
-                    place.copy_from_slice(&dtype.to_bytes(inputs.input(call, rank)));
-                }
+            let (place, after) = expected[start..].split_at_mut(result.len());
+            if call.in_place {
+                place.copy_from_slice(&dtype.to_bytes(inputs.input(call, rank)));
             }
-            place[written.clone()].copy_from_slice(&result[written]);
+            for written in call.written(rank, actual.len()) {
+                let bytes = written.start * dtype.size()..written.end * dtype.size();
+                place[bytes.clone()].copy_from_slice(&normed.unwrap_or(&result)[bytes]);
+            }
+            if normed.is_some() {
+                after[..result.len()].copy_from_slice(&result);
+            }
             if let Some(byte) =
                 expected.iter().zip(&arena[call.output_bytes..]).position(|(a, b)| a != b)
             {

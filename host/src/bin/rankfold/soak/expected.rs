@@ -53,9 +53,33 @@ impl Inputs {
         Self { shared: sections(), own: (0..world).map(|_| sections()).collect() }
     }
 
-    /// The result on every rank. For a reduce-scatter it is all the parts, and for a norm the new
-    /// residual.
-    pub fn result(&self, call: &Call) -> Result<Vec<f32>> {
+    /// The bytes of each rank's result, of which it gets only what the call [writes](Call::written).
+    /// For a norm they are the new residual.
+    pub fn results(&self, call: &Call) -> Result<Vec<Vec<u8>>> {
+        let world = self.own.len();
+        let input = |rank: usize| call.dtype.to_bytes(self.input(call, rank));
+        let part = |sender, receiver| {
+            call.dtype.to_bytes(&self.input(call, sender)[call.part(receiver, world)])
+        };
+        Ok(match call.kind {
+            Kind::AllToAll { .. } => (0..world)
+                .map(|rank| (0..world).flat_map(|peer| part(peer, rank)).collect())
+                .collect(),
+            Kind::SendRecv { distance } => {
+                (0..world).map(|rank| input((rank + world - distance) % world)).collect()
+            }
+            Kind::ByteSum(_) => {
+                let add = |sum: Vec<u8>, bytes: Vec<u8>| {
+                    sum.into_iter().zip(bytes).map(|(a, b)| a.wrapping_add(b)).collect()
+                };
+                vec![(1..world).map(input).fold(input(0), add); world]
+            }
+            _ => vec![call.dtype.to_bytes(&self.shared_result(call)?); world],
+        })
+    }
+
+    /// The same for a call that gives all ranks the same floats.
+    pub fn shared_result(&self, call: &Call) -> Result<Vec<f32>> {
         let (dtype, world) = (call.dtype, self.own.len());
         let inputs: Vec<_> = (0..world).map(|rank| self.input(call, rank)).collect();
         let exact = |op| fold(&inputs, op, world, dtype);
@@ -83,14 +107,25 @@ impl Inputs {
                     inputs.iter().map(|input| fold(&[input], Op::Sum, 1, wire)).collect();
                 fold(&narrowed, op, world, wire)
             }
-            Kind::AllReduce(op, Method::Exact(_)) | Kind::ReduceScatter(op) => exact(op),
+            Kind::AllReduce(op, Method::Exact(_))
+            | Kind::ReduceScatter(op)
+            | Kind::Reduce(op, _) => exact(op),
+            Kind::Premultiplied => {
+                let scaled = |rank: usize| {
+                    Vec::from_iter(inputs[rank].iter().map(|value| value * factor(rank)))
+                };
+                fold(&Vec::from_iter((0..world).map(scaled)), Op::Sum, world, dtype)
+            }
             Kind::Norm { .. } => fold(&[&exact(Op::Sum), self.residual(call)], Op::Sum, 1, dtype),
-            Kind::AllGather => {
+            Kind::AllGather | Kind::Gather { .. } => {
                 let part = call.len / world;
                 (0..world).flat_map(|rank| &inputs[rank][rank * part..][..part]).copied().collect()
             }
-            Kind::Broadcast { root } => inputs[root].to_vec(),
+            Kind::Broadcast { root } | Kind::Scatter { root } => inputs[root].to_vec(),
             Kind::Barrier => Vec::new(),
+            Kind::AllToAll { .. } | Kind::SendRecv { .. } | Kind::ByteSum(_) => {
+                unreachable!("`results` has those")
+            }
         })
     }
 
@@ -117,6 +152,11 @@ impl Inputs {
     fn residual(&self, call: &Call) -> &[f32] {
         &self.shared[call.dtype as usize][call.start..][..call.len]
     }
+}
+
+/// That of a rank in a pre-multiplied sum. It is exact in every type.
+pub(super) fn factor(rank: usize) -> f32 {
+    0.75 - rank as f32
 }
 
 /// In order and in `f32`. An average divides by `count` before the one rounding.

@@ -25,10 +25,11 @@ impl Fault {
             let mut odd = batch.clone();
             let (first, calls) = (&batch.calls[0], &mut odd.calls);
             let is_barrier = matches!(first.kind, Kind::Barrier);
+            let is_typed = !is_barrier && !matches!(first.kind, Kind::ByteSum(_));
             match fault {
                 OtherLength if first.len > 0 => calls[0].len = 0,
                 // The other type takes no more memory, and allows the same options.
-                OtherType if first.dtype == Type::F16 && !is_barrier => calls[0].dtype = Type::Bf16,
+                OtherType if first.dtype == Type::F16 && is_typed => calls[0].dtype = Type::Bf16,
                 SkippedCall
                     if calls[1].len != first.len
                         && is_by_length(first)
@@ -61,21 +62,16 @@ impl Fault {
 /// Checks that every output of `rank`'s calls is all ones.
 pub(super) fn check_poison(batch: &Batch, rank: usize, world: usize, arena: &[u8]) -> Result<()> {
     for call in &batch.calls {
-        let (outputs, bytes) = (&arena[call.outputs(rank)], call.len * call.dtype.size());
-        let written = match call.kind {
-            Kind::Norm { .. } => outputs,
-            Kind::ReduceScatter(_) => &outputs[rank * bytes / world..][..bytes / world],
-            _ => &outputs[..bytes],
-        };
-        ensure!(
-            written.iter().all(|&byte| byte == u8::MAX),
-            "rank {rank} has no poison from {call:?}"
-        );
+        let (outputs, size) = (&arena[call.outputs(rank)], call.dtype.size());
+        let residual = matches!(call.kind, Kind::Norm { .. }).then_some(call.len..2 * call.len);
+        let ranges = call.written(rank, world).into_iter().chain(residual);
+        let mut written = ranges.flat_map(|range| &outputs[range.start * size..range.end * size]);
+        ensure!(written.all(|&byte| byte == u8::MAX), "rank {rank} has no poison from {call:?}");
     }
     Ok(())
 }
 
 /// Whether a call's signature holds its `len`, and not a part of that.
 fn is_by_length(call: &Call) -> bool {
-    !matches!(call.kind, Kind::AllGather | Kind::ReduceScatter(_))
+    !call.kind.has_parts() && !matches!(call.kind, Kind::ByteSum(_))
 }

@@ -9,7 +9,7 @@ use rankfold_kernels::local::timing::{Gate, GateArgs};
 
 use super::calls::{Batch, Call, Kind, Type};
 use super::check::check;
-use super::expected::{EPSILON, Inputs};
+use super::expected::{EPSILON, Inputs, factor};
 use super::faults::{Fault, check_poison};
 use rankfold::internal::{self, cast, cast_mut};
 use rankfold::{
@@ -173,8 +173,8 @@ impl Rank {
         let start = half / 8 * [0, 4, 6][call.dtype as usize];
         let (own, shared): (View<'_, T>, View<'_, T>) =
             (cast(arenas.input.slice(start..)?), cast(arenas.input.slice(half + start..)?));
-        let (rank, part) = (comm.rank(), call.len / comm.world_size());
-        let (input, own_part) = (own.slice(call.input(rank))?, rank * part..(rank + 1) * part);
+        let (rank, world) = (comm.rank(), comm.world_size());
+        let (input, own_part) = (own.slice(call.input(rank))?, call.part(rank, world));
         let (mut output, new_residual) =
             cast_mut::<T>(arenas.output.slice_mut(call.outputs(rank))?).split_at(call.len)?;
         if let Some((_, patience_ns)) = call.late.filter(|late| late.0 == rank) {
@@ -196,6 +196,29 @@ impl Rank {
             Kind::ReduceScatter(op) if call.in_place => comm.reduce_scatter_in_place(output, op),
             Kind::ReduceScatter(op) => comm.reduce_scatter(input, output.slice(own_part)?, op),
             Kind::Broadcast { root } => comm.broadcast(pair(call, input, output), root),
+            Kind::Reduce(op, root) => comm.reduce(pair(call, input, output), op, root),
+            Kind::Premultiplied => {
+                let factor: T = bytemuck::pod_read_unaligned(&call.dtype.to_bytes(&[factor(rank)]));
+                comm.all_reduce_premultiplied(pair(call, input, output), factor)
+            }
+            Kind::ByteSum(algorithm) if call.in_place => {
+                comm.all_reduce_in_place(cast_mut::<u8>(output), Op::Sum.using(algorithm))
+            }
+            Kind::ByteSum(algorithm) => {
+                comm.all_reduce(cast::<u8>(input), cast_mut(output), Op::Sum.using(algorithm))
+            }
+            Kind::AllToAll { is_uneven: false } => comm.all_to_all(pair(call, input, output)),
+            Kind::AllToAll { is_uneven: true } => {
+                let parts = call.written(rank, world);
+                comm.all_to_all_uneven(input, &parts, output, &parts)
+            }
+            Kind::Gather { root } => comm.gather(input.slice(own_part)?, output, root),
+            Kind::Scatter { root } => comm.scatter(input, output.slice(own_part)?, root),
+            Kind::SendRecv { distance } => comm
+                .group()
+                .send(input, (rank + distance) % world)
+                .recv(output, (rank + world - distance) % world)
+                .end(),
             Kind::Barrier => comm.barrier(),
             Kind::Norm { hidden, algorithm, is_split } => {
                 let residual = (shared.slice(call.start..call.start + call.len)?, new_residual);

@@ -27,8 +27,18 @@
 //! Null, misaligned and wrongly overlapping addresses are refused. The driver is not asked about an
 //! address, which would slow every call.
 
+mod messages;
+mod premultiplied;
+
+pub use messages::{Message, Parts, all_to_all_uneven, group, recv, send};
+pub use premultiplied::{
+    Factor, all_reduce_premultiplied, reduce_premultiplied, reduce_scatter_premultiplied,
+};
+
 use crate::collective::norm::{AllReduceRmsNorm, Epilogue};
-use crate::collective::{AllGather, AllReduce, Broadcast, Call, Collective, ReduceScatter};
+use crate::collective::{
+    AllGather, AllReduce, AllToAll, Broadcast, Call, Collective, Reduce, ReduceScatter,
+};
 pub use crate::runtime::DataType;
 use crate::runtime::Region;
 use crate::{Communicator, Op, Reduction, Result};
@@ -151,6 +161,87 @@ pub unsafe fn broadcast(
     }
 }
 
+/// [`Communicator::reduce`] of `len` elements. It is in place if `input` is `output`. Ranks other than
+/// `root` ignore their `output`, which may be null.
+///
+/// # Safety
+/// See the [module](self#safety).
+pub unsafe fn reduce(
+    comm: &mut Communicator,
+    input: u64,
+    output: u64,
+    len: usize,
+    data_type: DataType,
+    op: Op,
+    root: usize,
+) -> Result<()> {
+    // SAFETY: the caller vouches for the memory.
+    unsafe {
+        submit(
+            comm,
+            &Reduce { op, root },
+            (input, len),
+            (output, on_root(comm, root, len)),
+            data_type,
+        )
+    }
+}
+
+/// [`Communicator::all_to_all`] of `part_len` elements for each rank. It is in place if `input` is
+/// `output`.
+///
+/// # Safety
+/// See the [module](self#safety). Both have `part_len` elements for each rank.
+pub unsafe fn all_to_all(
+    comm: &mut Communicator,
+    input: u64,
+    output: u64,
+    part_len: usize,
+    data_type: DataType,
+) -> Result<()> {
+    let len = part_len.saturating_mul(comm.world_size());
+    // SAFETY: the caller vouches for the memory.
+    unsafe { submit(comm, &AllToAll::Whole, (input, len), (output, len), data_type) }
+}
+
+/// [`Communicator::gather`] of `part_len` elements from each rank. It is in place if `input` is the
+/// root's part of `output`. Ranks other than `root` ignore their `output`, which may be null.
+///
+/// # Safety
+/// See the [module](self#safety). The root's `output` has `part_len` elements for each rank.
+pub unsafe fn gather(
+    comm: &mut Communicator,
+    input: u64,
+    output: u64,
+    part_len: usize,
+    data_type: DataType,
+    root: usize,
+) -> Result<()> {
+    let len = on_root(comm, root, part_len.saturating_mul(comm.world_size()));
+    // SAFETY: the caller vouches for the memory.
+    unsafe { submit(comm, &AllToAll::Gather { root }, (input, part_len), (output, len), data_type) }
+}
+
+/// [`Communicator::scatter`] of `part_len` elements to each rank. It is in place if `output` is the
+/// root's part of `input`. Ranks other than `root` ignore their `input`, which may be null.
+///
+/// # Safety
+/// See the [module](self#safety). The root's `input` has `part_len` elements for each rank.
+pub unsafe fn scatter(
+    comm: &mut Communicator,
+    input: u64,
+    output: u64,
+    part_len: usize,
+    data_type: DataType,
+    root: usize,
+) -> Result<()> {
+    let len = on_root(comm, root, part_len.saturating_mul(comm.world_size()));
+    // SAFETY: the caller vouches for the memory.
+    unsafe {
+        submit(comm, &AllToAll::Scatter { root }, (input, len), (output, part_len), data_type)
+    }
+}
+
 impl RmsNorm {
     /// See [`crate::RmsNorm::new`].
     pub fn new(hidden: usize, weight: u64, epsilon: f32) -> Self {
@@ -180,9 +271,28 @@ unsafe fn submit(
     output: (u64, usize),
     data_type: DataType,
 ) -> Result<()> {
+    // SAFETY: the caller has the same duties.
+    comm.submit(&unsafe { call(comm, kind, input, output, data_type)? })
+}
+
+/// # Safety
+/// As for [`submit`].
+#[inline]
+unsafe fn call<'a>(
+    comm: &'a Communicator,
+    kind: &'a dyn Collective,
+    input: (u64, usize),
+    output: (u64, usize),
+    data_type: DataType,
+) -> Result<Call<'a>> {
     // SAFETY: the caller vouches for the memory.
     let region = |name, (address, len)| unsafe {
         Region::foreign(comm.queue(), name, address, len, data_type)
     };
-    comm.submit(&Call::new(kind, region("input", input)?, region("output", output)?, data_type))
+    Ok(Call::new(kind, region("input", input)?, region("output", output)?, data_type))
+}
+
+/// The length of a buffer that only `root` uses.
+fn on_root(comm: &Communicator, root: usize, len: usize) -> usize {
+    if comm.rank() == root { len } else { 0 }
 }
