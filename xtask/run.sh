@@ -13,7 +13,6 @@ tests() { "$here/tests/suite" gpu --test-threads=1 && "$here/tests/cli" --test-t
 
 examples() {
   "$here/examples/two_ranks" && "$here/examples/demo" "$here/data/tensor_parallel.safetensors" &&
-    "$here/examples/data_parallel" && "$here/examples/experts" &&
     "$here/examples/tensor_parallel" || return
   local folder status
   folder=$(mktemp -d) || return

@@ -11,11 +11,15 @@ use crate::process::{JSON_MESSAGES, artifacts, cargo, root};
 
 const LIMIT_MIB: u64 = 64;
 
+/// The suite has the others compiled in.
+const EXAMPLES: [&str; 4] = ["two_ranks", "demo", "tensor_parallel", "gradient_step"];
+
 pub fn fill(dir: &Path) -> Result<()> {
     let mut build = cargo();
     build.args(["build", "--profile", "bundle", JSON_MESSAGES, "--workspace"]);
     build.args(["--features", "rankfold/cli,rankfold-tests/cuda"]);
-    build.args(["--bin", "rankfold", "--examples", "--test", "suite", "--test", "cli"]);
+    build.args(["--bin", "rankfold", "--test", "suite", "--test", "cli"]);
+    build.args(EXAMPLES.iter().flat_map(|example| ["--example", example]));
     let built = artifacts(Driver::any()?.link(&mut build))?;
 
     let mut bytes = 0;

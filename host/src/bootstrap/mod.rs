@@ -56,7 +56,13 @@ pub(crate) trait Bootstrap {
 
     /// Returns once every rank has come. This call brings `ranks`.
     fn barrier(&self, _ranks: &[usize], timeout: Duration) -> Result<()> {
-        self.all_gather(&[], None, timeout).map(drop)
+        match self.all_gather(&[], None, timeout)?.iter().position(|part| !part.bytes.is_empty()) {
+            Some(at) => {
+                let cause = "it was registering a buffer, while this rank was in a reset".into();
+                Err(Error::PeerFailed { peer: self.first_rank() + at, cause })
+            }
+            None => Ok(()),
+        }
     }
 }
 

@@ -27,12 +27,21 @@ pub(crate) struct Launcher<'a> {
     call: CallInfo,
     /// Whether the next launch is the one to compare.
     compares: Cell<bool>,
+    /// A limit beside the budget's on the launches that let the next one start early.
+    pub(super) most_blocks_to_admit: Cell<u32>,
 }
 
 impl<'a> Launcher<'a> {
     #[inline]
     pub fn new(rank: &'a Rank, queue: LockedQueue<'a>, topology: Topology, call: CallInfo) -> Self {
-        Self { rank, queue, topology, call, compares: Cell::new(call.compares != 0) }
+        Self {
+            rank,
+            queue,
+            topology,
+            call,
+            compares: Cell::new(call.compares != 0),
+            most_blocks_to_admit: u32::MAX.into(),
+        }
     }
 
     #[inline]
@@ -86,7 +95,9 @@ impl<'a> Launcher<'a> {
     ) -> Result<()> {
         let (Shape { grid, block, cluster, shared_bytes, .. }, budget) = (shape, variant.budget);
         let (blocks, mut dependent) = (grid + cluster, self.rank.dependent_launch);
-        let admit_early = dependent && budget.admits_next(blocks, block, shared_bytes);
+        let admit_early = dependent
+            && blocks <= self.most_blocks_to_admit.get()
+            && budget.admits_next(blocks, block, shared_bytes);
         let early_blocks = &self.rank.early_blocks[usize::from(self.queue.stream().is_capturing())];
         let before = early_blocks.swap(if admit_early { blocks } else { 0 }, Relaxed);
         if grid > 0 && shared_gpu::is_wide(budget, blocks) && self.compares.get() {

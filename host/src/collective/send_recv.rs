@@ -171,6 +171,7 @@ impl<'a> SendRecv<'a> {
             list_count += 1;
         }
         let shape = fifos::shape(on.topology, on.budget(variant), last.tasks_end.into(), largest);
+        on.most_blocks_to_admit.set(fifos::EARLY_BLOCKS);
         let timeouts = workspace.status.timeouts;
         let timeout =
             if self.is_collective() { timeouts.collective } else { timeouts.point_to_point };

@@ -221,13 +221,14 @@ impl Communicator {
         if let Some(first) = ranks.first() {
             first.rank.expect_one_machine(RESET_PURPOSE)?;
         }
-        Self::check_whole_group(ranks)?;
+        Self::check_whole_group(&Vec::from_iter(&*ranks))?;
         ranks[0].reset_with(&Vec::from_iter(0..ranks.len()))
     }
 
-    fn check_whole_group(ranks: &[Self]) -> Result<()> {
+    fn check_whole_group(ranks: &[&Self]) -> Result<()> {
         let first = ranks.first().ok_or(Error::WorldSize { world_size: 0 })?;
-        let is_ours = |comm: &&Self| Arc::ptr_eq(&comm.rank.member.group, &first.rank.member.group);
+        let is_ours =
+            |comm: &&&Self| Arc::ptr_eq(&comm.rank.member.group, &first.rank.member.group);
         let (ours, world) = (ranks.iter().filter(is_ours).count(), first.world_size());
         if (ours, ranks.len()) != (world, world) {
             let actual = format!("{ours} ranks of a group and {} others", ranks.len() - ours);

@@ -59,6 +59,13 @@ impl Communicator {
         ranks: &mut [Self],
         choices: &[(Option<u32>, i32)],
     ) -> Result<Vec<Option<Self>>> {
+        Self::split_each(&Vec::from_iter(&*ranks), choices)
+    }
+
+    pub(crate) fn split_each(
+        ranks: &[&Self],
+        choices: &[(Option<u32>, i32)],
+    ) -> Result<Vec<Option<Self>>> {
         Self::check_whole_group(ranks)?;
         expect_len("choices", choices.len(), ranks.len())?;
         if let Some((place, comm)) =

@@ -35,7 +35,9 @@ impl Communicator {
             ..rank.device_comm.call
         };
         // A replay may hold collectives, and a capture could take one half without the other.
-        let _no_graphs = call.between.map(|_| self.queue().block_graphs());
+        let _no_graphs = call.between.map(|_| {
+            (self.queue().block_graphs(), rank.member.workspace().activity.block_graphs())
+        });
         // SAFETY: the plan is this call's, and any second half follows below.
         self.enqueue(call, info, |on| unsafe { kind.launch(on, call, plan) })?;
         let Some(between) = call.between else { return Ok(()) };
@@ -75,11 +77,9 @@ impl Communicator {
                 .chain(call.factor.and_then(UntypedFactor::region));
             regions.filter_map(Region::keep_alive).chain([self.member(), self.open.clone()])
         });
-        match &activity.order {
-            Some(order) => {
-                order.begin(queue.stream(), latest.name(self.queue()), &|| self.member())?
-            }
-            None => queue.order_graph_with(activity),
+        queue.order_graph_with(activity);
+        if let Some(order) = &activity.order {
+            order.begin(queue.stream(), latest.name(self.queue()), &|| self.member())?;
         }
         let on = Launcher::new(&self.rank, queue, call.topology(&self.rank), info);
         // SAFETY: planning has checked the outputs, which are freed in queue order.

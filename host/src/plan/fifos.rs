@@ -9,6 +9,10 @@ use super::channels::{self, NVLINK_CHANNELS, PCIE_CHANNELS};
 use super::{Budget, Topology, shared_gpu};
 use crate::Shape;
 
+/// Only a launch with this few blocks lets the next start early, which doubles what a long wait keeps
+/// resident.
+pub(crate) const EARLY_BLOCKS: u32 = 8;
+
 /// A block for each of the `tasks` if the budget allows, with a warp for each segment of a chunk of the
 /// `largest` message.
 ///

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use super::WeakQueue;
 use crate::backend::{self, CallOrder};
-use crate::{Queue, Result, lock};
+use crate::{Error, Queue, Result, lock};
 
 /// Of every rank on a real GPU.
 static RANKS: Mutex<Vec<Weak<Activity>>> = Mutex::new(Vec::new());
@@ -26,6 +26,8 @@ pub(crate) struct Latest {
     /// That of the last captured call or, with an `order`, of any last call. A lent stream may be
     /// destroyed right after its call, so this does not hold it.
     named: WeakQueue,
+    /// The resets and the split calls under way, during which no graph with its calls is replayed.
+    graph_blockers: usize,
 }
 
 impl Activity {
@@ -45,7 +47,11 @@ impl Activity {
     }
 
     fn new(queue: &Queue, order: Option<Box<dyn CallOrder>>) -> Arc<Self> {
-        let latest = Mutex::new(Latest { enqueued: queue.clone(), named: queue.downgrade() });
+        let latest = Mutex::new(Latest {
+            enqueued: queue.clone(),
+            named: queue.downgrade(),
+            graph_blockers: 0,
+        });
         Arc::new(Self { queue: queue.clone(), order, latest })
     }
 
@@ -53,6 +59,37 @@ impl Activity {
     #[inline]
     pub fn lock(&self) -> MutexGuard<'_, Latest> {
         lock(&self.latest)
+    }
+
+    /// As [`Queue::block_graphs`], for the rank's graphs on every queue.
+    pub fn block_graphs(&self) -> impl Drop + '_ {
+        struct Blocker<'a>(&'a Activity);
+
+        impl Drop for Blocker<'_> {
+            fn drop(&mut self) {
+                self.0.lock().graph_blockers -= 1;
+            }
+        }
+
+        self.lock().graph_blockers += 1;
+        Blocker(self)
+    }
+
+    /// Puts a replay of calls that were captured on `queues` behind the earlier calls. Later ones wait
+    /// while the result lives.
+    pub(super) fn begin_replay<'q>(
+        &self,
+        mut queues: impl Iterator<Item = &'q Queue>,
+    ) -> Result<MutexGuard<'_, Latest>> {
+        let mut latest = self.lock();
+        if latest.graph_blockers > 0 {
+            return Err(Error::ExchangeOpen { action: "replay a graph" });
+        }
+        // An order has nodes of its own in the graph.
+        if self.order.is_none() {
+            queues.try_for_each(|queue| latest.enqueue_on(queue))?;
+        }
+        Ok(latest)
     }
 
     /// Never waits, and is false when unsure. For a rank on a lent stream it does not touch that
@@ -93,14 +130,13 @@ impl Latest {
             return Ok(());
         }
         if !queue.stream().is_capturing() {
-            return self.replay_on(queue).map(|()| _ = self.name(queue));
+            return self.enqueue_on(queue).map(|()| _ = self.name(queue));
         }
         let captured = self.named.upgrade().filter(|earlier| earlier.stream().is_capturing());
         captured.map_or(Ok(()), |earlier| queue.follow(&earlier)).map(|()| _ = self.name(queue))
     }
 
-    /// The same for a replay of calls that were captured on `queue`.
-    pub(super) fn replay_on(&mut self, queue: &Queue) -> Result<()> {
+    fn enqueue_on(&mut self, queue: &Queue) -> Result<()> {
         queue.follow(&self.enqueued).map(|()| self.enqueued = queue.clone())
     }
 }

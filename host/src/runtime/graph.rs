@@ -126,8 +126,7 @@ impl Graph {
         queues().try_for_each(|queue| queue.refuse_during_capture("replay a graph"))?;
         let mut no_other_call = Vec::new();
         for calls in self.ranks.chunk_by(|a, b| Arc::ptr_eq(&a.0, &b.0)) {
-            let latest = no_other_call.push_mut(calls[0].0.lock());
-            calls.iter().try_for_each(|(_, queue)| latest.replay_on(queue))?;
+            no_other_call.push(calls[0].0.begin_replay(calls.iter().map(|(_, queue)| queue))?);
         }
         let mut states = Queue::states(queues());
         for state in &mut states {

@@ -32,7 +32,9 @@ impl Group {
     /// the same at the same time, and are waited for twice, each time for up to `patience`.
     pub fn reset(&self, indices: &[usize], patience: Duration) -> Result<()> {
         let workspaces = || indices.iter().map(|&index| &self.workspaces[index]);
-        let _no_replays: Vec<_> = workspaces().map(|each| each.queue().block_graphs()).collect();
+        let _no_replays: Vec<_> = workspaces()
+            .map(|each| (each.queue().block_graphs(), each.activity.block_graphs()))
+            .collect();
         workspaces().try_for_each(Workspace::drain)?;
         // A late rank still writes to its peers, so all are idle before any is cleared.
         self.bootstrap.barrier(indices, patience)?;

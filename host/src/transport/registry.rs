@@ -67,7 +67,11 @@ impl Workspace {
             let bytes = Allocation::exported_bytes::<T>(queue, len);
             let (own, addresses) =
                 self.map_on_all_ranks(&mut held, queue, bytes, (round, rank), peers)?;
-            Buffer::exported(queue, len, *number, own, &addresses)?
+            let buffer = Buffer::exported(queue, len, *number, own, &addresses);
+            let outcome = buffer.as_ref().map(drop).map_err(|error| error.clone().into());
+            agree(peers.0, outcome, peers.1)
+                .inspect_err(|_| held.imported.retain(|key, _| key.0 != round))?;
+            buffer?
         } else {
             self.unused(&held, usize::MAX).iter().for_each(|round| _ = held.own.remove(round));
             Buffer::zeros(queue, len, Some(*number))?

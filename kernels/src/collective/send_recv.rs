@@ -13,6 +13,7 @@ use core::cell::Cell;
 use core::mem::offset_of;
 
 use super::raw_two_shot::SEGMENT;
+use crate::arch::target::POLLS_PER_CLOCK_READ;
 use crate::protocol::device_comm::{DeviceComm, MAX_WORLD};
 use crate::protocol::fifo::{End, Fifos, MAX_FIFOS};
 use crate::protocol::notice::{self, NO_NOTICE};
@@ -147,8 +148,14 @@ struct Task {
     count: u32,
 }
 
-/// The peers of the tasks that wait, as bits.
-struct Peers(Cell<u64>, Global<u32>);
+/// What a block's tasks wait for.
+struct Peers {
+    /// A bit for each.
+    ranks: Cell<u64>,
+    departed: Global<u32>,
+    /// A poll looks at each in turn.
+    tasks: u32,
+}
 
 // The unsafe methods are for a sound launch.
 impl<const LISTS: usize, const MESSAGES: usize> Args<LISTS, MESSAGES> {
@@ -226,11 +233,12 @@ impl<const LISTS: usize, const MESSAGES: usize> Args<LISTS, MESSAGES> {
     /// The first of the block's `tasks` after `latest` whose chunk can move.
     #[inline(always)]
     unsafe fn wait_for_task(&self, t: Thread<'_>, tasks: u32, latest: u32) -> u32 {
-        let (peers, mut found, mut polls) = (Peers(Cell::new(0), self.departed), FINISHED, 0);
+        let (peers, mut found, mut polls) =
+            (Peers { ranks: Cell::new(0), departed: self.departed, tasks }, FINISHED, 0);
         // SAFETY: the tasks are the block's, and their flags lie in this rank's workspace.
         let poll = || unsafe {
             polls = channel::ACQUIRING_POLLS.min(polls + 1);
-            peers.0.set(0);
+            peers.ranks.set(0);
             for place in rolled(latest.wrapping_add(1), latest.wrapping_add(1) + tasks) {
                 let place = place.min(place.wrapping_sub(tasks));
                 let task = Task::load(t, place);
@@ -248,9 +256,9 @@ impl<const LISTS: usize, const MESSAGES: usize> Args<LISTS, MESSAGES> {
                     found = place;
                     return None;
                 }
-                peers.0.set(peers.0.get() | 1 << task.peer);
+                peers.ranks.set(peers.ranks.get() | 1 << task.peer);
             }
-            (peers.0.get() != 0).then(|| self.cause + peers.0.get().trailing_zeros())
+            (peers.ranks.get() != 0).then(|| self.cause + peers.ranks.get().trailing_zeros())
         };
         // SAFETY: the communicator is live.
         if unsafe { wait::for_ranks(t, &self.comm, &peers, poll) } { found } else { GAVE_UP }
@@ -432,16 +440,22 @@ impl Task {
 
 impl Awaited for Peers {
     #[inline(always)]
+    fn polls_per_clock_read(&self) -> u32 {
+        POLLS_PER_CLOCK_READ.div_ceil(self.tasks.max(1))
+    }
+
+    #[inline(always)]
     unsafe fn lost(&self, t: Thread<'_>, _: &DeviceComm) -> u32 {
         // SAFETY: the words live as long as the communicator.
-        let (low, high) = unsafe { (t.load_relaxed(self.1), t.load_relaxed(self.1.at(1))) };
-        let lost = (u64::from(low) | u64::from(high) << 32) & self.0.get();
+        let (low, high) =
+            unsafe { (t.load_relaxed(self.departed), t.load_relaxed(self.departed.at(1))) };
+        let lost = (u64::from(low) | u64::from(high) << 32) & self.ranks.get();
         if lost == 0 { 0 } else { 1 + lost.trailing_zeros() }
     }
 
     #[inline(always)]
     unsafe fn notice(&self, t: Thread<'_>, comm: &DeviceComm) -> u32 {
-        let (mut peers, mut told) = (self.0.get(), NO_NOTICE);
+        let (mut peers, mut told) = (self.ranks.get(), NO_NOTICE);
         while peers != 0 {
             // SAFETY: the communicator is live.
             told = told.min(unsafe { notice::Peer(peers.trailing_zeros()).notice(t, comm) });

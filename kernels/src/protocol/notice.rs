@@ -40,7 +40,9 @@ pub(crate) unsafe fn post(t: Thread<'_>, comm: &DeviceComm) {
         let cause = t.load_relaxed(comm.status).wrapping_sub(1);
         let kind = cause - cause % MISMATCH;
         if (kind == MISMATCH) | (kind == LOST) {
-            let told = if kind == LOST { cause } else { Field::MESSAGE.differs_at(comm.rank) };
+            // What it was told itself goes on as it is.
+            let is_known = (kind == LOST) | (cause >= Field::MESSAGE.differs_at(0));
+            let told = if is_known { cause } else { Field::MESSAGE.differs_at(comm.rank) };
             for rank in strided(t.lane(), comm.world, warp::SIZE) {
                 let workspace = Global::new(t.load(comm.workspaces.at(rank.into())));
                 t.store_relaxed(word(comm, workspace, comm.rank), told);

@@ -41,9 +41,15 @@ const LOST_GRACE_NS: u64 = 1_000_000_000;
 /// within that.
 const NOTICE_GRACE_NS: u64 = 10_000_000;
 
-/// Whom a wait depends on, which is asked only once it has turned out to be long. Its methods need a
-/// live communicator.
+/// Whom a wait depends on, which is asked only once it has turned out to be long. Its unsafe methods
+/// need a live communicator.
 pub(crate) trait Awaited {
+    /// The polls that take as long as [`POLLS_PER_CLOCK_READ`] loads in a row. At least 1.
+    #[inline(always)]
+    fn polls_per_clock_read(&self) -> u32 {
+        POLLS_PER_CLOCK_READ
+    }
+
     /// 1 + one of those that has left the group, or 0.
     #[inline(always)]
     unsafe fn lost(&self, t: Thread<'_>, comm: &DeviceComm) -> u32 {
@@ -95,7 +101,7 @@ pub(crate) unsafe fn for_ranks(
 ) -> bool {
     let mut deadline = Deadline::default();
     loop {
-        let mut polls = POLLS_PER_CLOCK_READ;
+        let mut polls = awaited.polls_per_clock_read();
         let missing = loop {
             no_unroll();
             let Some(missing) = poll() else { return true };

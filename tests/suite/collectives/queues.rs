@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use rankfold::{Buffer, Communicator, Error, Op, Queue};
+use rankfold::train::{BucketPlan, GradientSync};
+use rankfold::{Buffer, Communicator, Error, Op, Queue, RmsNorm};
 use rankfold_tests::backend::{Backend, builder};
 use rankfold_tests::kernels::Staller;
 use rankfold_tests::on_both;
@@ -81,6 +82,28 @@ on_both! {
         rig.ranks.clear();
         rig.queues[0].synchronize().unwrap();
         assert_eq!(rig.ours[1].to_vec().unwrap(), [10; 300]);
+    }
+
+    fn no_graph_of_another_queue_comes_between_the_halves_of_a_split_call(backend) {
+        let mut comm = backend.group(1).remove(0);
+        let (first, second) = (comm.queue().clone(), Queue::new(comm.queue().device()).unwrap());
+        let graph = first.capture(|| comm.barrier()).unwrap();
+        let [mut values, mut residual, weight] = [(); 3].map(|()| second.zeros::<f32>(8).unwrap());
+        comm.set_queue(&second).unwrap();
+        let between = || assert!(matches!(graph.replay(), Err(Error::ExchangeOpen { .. })));
+        comm.all_reduce_rms_norm_split(&mut values, &mut residual, &RmsNorm::new(8, &weight, 1e-5), Op::Sum, between).unwrap();
+        graph.replay().and_then(|()| first.synchronize()).unwrap();
+    }
+
+    fn a_gradient_sync_goes_on_only_on_the_queue_that_it_was_built_on(backend) {
+        let mut comm = backend.group(1).remove(0);
+        let first = comm.queue().clone();
+        let mut tensors = [first.upload(&[3.0f32; 9]).unwrap()];
+        let mut sync = GradientSync::builder().build(&comm, &BucketPlan::new(&first, &mut tensors).unwrap()).unwrap();
+        comm.set_queue(&Queue::new(first.device()).unwrap()).unwrap();
+        assert!(sync.finish(&mut comm).unwrap_err().to_string().contains("on another queue"));
+        comm.set_queue(&first).and_then(|()| sync.finish(&mut comm)).unwrap();
+        assert_eq!(tensors[0].to_vec().unwrap(), [3.0; 9]);
     }
 
     fn a_peers_queue_and_a_buffer_of_the_last_queue_are_refused(backend) {

@@ -88,6 +88,16 @@ on_both! {
         assert_eq!(output.to_vec().unwrap(), [-1; 8]);
     }
 
+    /// Rank 3 waits for rank 2, which waits for the one whose receive differs.
+    fn a_pipelines_last_stage_names_the_one_that_failed(backend) {
+        let (mut ranks, rng) = (builder().timeout(LONG).for_devices(&backend.devices(4)).unwrap(), &mut Rng::with_seed(0));
+        let mut messages = [(0, 1), (1, 2), (2, 3)].map(|pair| Message::new(&ranks, pair, 50, rng));
+        messages[0].output = Guarded::at(ranks[1].queue(), 51, 0);
+        let capture = |comm: &mut Communicator| comm.queue().clone().capture(|| enqueue(comm, &mut messages, 1)).unwrap();
+        Vec::from_iter(ranks.iter_mut().map(capture)).iter().for_each(|graph| graph.replay().unwrap());
+        assert_eq!(difference(&ranks[3]), (1, "a send and its receive"));
+    }
+
     fn an_uneven_all_to_all_whose_counts_differ_gives_no_rank_a_wrong_part(backend) {
         let mut ranks = builder().timeout(LONG).for_devices(&backend.devices(3)).unwrap();
         let mut buffers = Vec::from_iter(ranks.iter().map(|comm| [comm.rank() as u8, 9].map(|value| comm.queue().upload(&[value; 4]).unwrap())));

@@ -1,14 +1,16 @@
 //! Making a rank on a cudarc stream, sharing it among threads, and ending it.
 
+use std::collections::HashMap;
 use std::fmt::{self, Display};
 use std::sync::Arc;
 
 use cudarc::driver::{CudaContext, CudaStream};
 
+use super::siblings::Siblings;
 use super::stream::Stream;
 use super::{Id, NcclError, NcclStatus};
-use crate::api::grouped::SharedRank;
-use crate::{Communicator, CommunicatorBuilder, Error, Job, Queue, Result};
+use crate::api::grouped::{self, SharedRank};
+use crate::{Communicator, CommunicatorBuilder, Error, Job, Queue, Result, lock};
 
 /// A [`Communicator`] on a cudarc stream of a primary context. Threads can share it, and their
 /// calls run in the order in which they are made, even on the per-thread default stream.
@@ -34,6 +36,7 @@ use crate::{Communicator, CommunicatorBuilder, Error, Job, Queue, Result};
 pub struct Comm {
     pub(super) stream: Stream,
     pub(super) shared: Arc<SharedRank>,
+    siblings: Arc<Siblings>,
     rank: usize,
     world_size: usize,
 }
@@ -64,19 +67,14 @@ impl Comm {
         streams: Vec<Arc<CudaStream>>,
     ) -> Result<Vec<Self>, NcclError> {
         let streams = streams.into_iter().map(Stream::new).collect::<Result<Vec<_>>>()?;
-        for (rank, stream) in streams.iter().enumerate() {
-            if let Some(earlier) =
-                streams[..rank].iter().position(|other| other.takes_turns_with(stream))
-            {
-                let actual = format!(
-                    "one stream, or default streams of one GPU, for ranks {earlier} and {rank}"
-                );
-                return Err(Error::invalid("streams", actual, "able to run at once").into());
-            }
-        }
+        let siblings = Arc::<Siblings>::default();
+        streams
+            .iter()
+            .enumerate()
+            .try_for_each(|(rank, stream)| siblings.add(rank, &stream.theirs))?;
         let queues: Vec<_> = streams.iter().map(|stream| stream.queue.clone()).collect();
         let ranks = streams.into_iter().zip(builder.for_queues(&queues)?);
-        Ok(ranks.map(|(stream, comm)| Self::new(stream, comm, true)).collect())
+        Ok(ranks.map(|(stream, comm)| Self::new(stream, comm, Some(&siblings))).collect())
     }
 
     /// [`from_rank`](Self::from_rank) with the settings of `builder`.
@@ -88,9 +86,10 @@ impl Comm {
         id: Id,
     ) -> Result<Self, NcclError> {
         let (stream, builder) = (Stream::new(stream)?, builder.clone());
-        let queue = stream.queue.clone();
+        let (queue, siblings) = (stream.queue.clone(), Siblings::of_join(id.into()));
+        siblings.add(rank, &stream.theirs)?;
         let shared = SharedRank::join(move || builder.join(&queue, rank, world_size, &id.into()))?;
-        Ok(Self { stream, shared, rank, world_size })
+        Ok(Self { stream, shared, siblings, rank, world_size })
     }
 
     /// [`CommunicatorBuilder::join_job`], for a process of `torchrun`, `mpirun` or `srun`.
@@ -117,14 +116,59 @@ impl Comm {
     /// in which they are made. Keep it for as long as you use that stream.
     pub fn on(&self, stream: Arc<CudaStream>) -> Result<Self, NcclError> {
         let stream = Stream::new(stream)?;
+        self.siblings.add(self.rank, &stream.theirs)?;
+        // The streams of earlier handles are kept until they have been seen idle.
+        stream.queue.device().retired().sweep();
         self.shared.call_now(&stream.queue, |_| Ok(()))?;
-        Ok(Self { stream, shared: Arc::clone(&self.shared), ..*self })
+        Ok(Self {
+            stream,
+            shared: Arc::clone(&self.shared),
+            siblings: Arc::clone(&self.siblings),
+            ..*self
+        })
     }
 
-    /// [`Communicator::split`]. The new rank is on the same stream.
+    /// [`Communicator::split`], outside any group. The new rank is on the same stream.
     pub fn split(&self, colour: Option<u32>, key: i32) -> Result<Option<Self>, NcclError> {
+        if grouped::is_open() {
+            return Err(Error::invalid(
+                "split",
+                "in a group",
+                "outside one; one thread splits several ranks with `split_all`",
+            )
+            .into());
+        }
         let part = self.shared.call_now(&self.stream.queue, |comm| comm.split(colour, key))?;
-        Ok(part.map(|comm| Self::new(self.stream.clone(), comm, false)))
+        Ok(part.map(|comm| Self::new(self.stream.clone(), comm, None)))
+    }
+
+    /// [`Communicator::split_all`], for the ranks of one [`from_devices`](Self::from_devices).
+    pub fn split_all(
+        ranks: &[Self],
+        choices: &[(Option<u32>, i32)],
+    ) -> Result<Vec<Option<Self>>, NcclError> {
+        let mut locked = Vec::new();
+        for (place, comm) in ranks.iter().enumerate() {
+            // That also gives all threads one order of locks.
+            if comm.rank != place {
+                return Err(Error::invalid(
+                    "ranks",
+                    format!("with rank {} in place {place}", comm.rank),
+                    "in rank order",
+                )
+                .into());
+            }
+            locked.push_mut(lock(&comm.shared.joined()?.comm)).set_queue(&comm.stream.queue)?;
+        }
+        let parts =
+            Communicator::split_each(&Vec::from_iter(locked.iter().map(|comm| &**comm)), choices)?;
+        let (mut by_colour, mut made) = (HashMap::<_, Arc<Siblings>>::new(), Vec::new());
+        for ((whole, part), (colour, _)) in ranks.iter().zip(parts).zip(choices) {
+            let siblings = by_colour.entry(colour).or_default();
+            part.iter().try_for_each(|part| siblings.add(part.rank(), &whole.stream.theirs))?;
+            made.push(part.map(|part| Self::new(whole.stream.clone(), part, Some(siblings))));
+        }
+        Ok(made)
     }
 
     /// The stream that its calls run on.
@@ -189,12 +233,18 @@ impl Comm {
     ) -> Result<Self, NcclError> {
         let stream = Stream::new(stream)?;
         let comm = join(&stream.queue)?;
-        Ok(Self::new(stream, comm, false))
+        Ok(Self::new(stream, comm, None))
     }
 
-    fn new(stream: Stream, comm: Communicator, has_siblings: bool) -> Self {
+    fn new(stream: Stream, comm: Communicator, siblings: Option<&Arc<Siblings>>) -> Self {
         let (rank, world_size) = (comm.rank(), comm.world_size());
-        Self { stream, shared: SharedRank::new(comm, has_siblings), rank, world_size }
+        Self {
+            stream,
+            shared: SharedRank::new(comm, siblings.is_some()),
+            siblings: siblings.cloned().unwrap_or_default(),
+            rank,
+            world_size,
+        }
     }
 }
 

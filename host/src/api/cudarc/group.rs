@@ -35,7 +35,7 @@ type Outcome = Result<NcclStatus, NcclError>;
 impl Comm {
     /// Starts a group.
     pub fn group(&self) -> Group<'_> {
-        grouped::start();
+        grouped::start(Some(&self.shared));
         Group { comm: self, is_open: true, guards: Vec::new(), thread: PhantomData }
     }
 }
@@ -49,7 +49,7 @@ impl<'g> Group<'g> {
     /// Ends it.
     pub fn end(mut self) -> Outcome {
         self.is_open = false;
-        super::group_end()
+        Ok(grouped::end(Some(&self.comm.shared)).map(|()| NcclStatus::Success)?)
     }
 
     /// See [`Comm::send`].
@@ -168,7 +168,7 @@ impl<'g> Group<'g> {
 impl Drop for Group<'_> {
     fn drop(&mut self) {
         if self.is_open
-            && let Err(error) = grouped::end()
+            && let Err(error) = grouped::end(Some(&self.comm.shared))
             && !std::thread::panicking()
         {
             panic!("a group of rankfold's calls failed: {error}");

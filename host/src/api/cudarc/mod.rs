@@ -26,6 +26,7 @@ mod comm;
 mod fused_norm;
 mod group;
 pub mod result;
+mod siblings;
 mod stream;
 pub mod sys;
 mod types;

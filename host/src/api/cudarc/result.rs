@@ -28,15 +28,16 @@ pub enum NcclStatus {
 /// each rank in turn.
 ///
 /// As in NCCL, a call may then be enqueued only at the end, where cudarc does not see it. So until
-/// then keep its buffers, and do not use them. [`Comm::group`](super::Comm::group) sees to that.
+/// then keep its buffers, and do not use them. [`Comm::group`](super::Comm::group) sees to that, unless it is nested in such a
+/// group or in another of its own rank.
 pub fn group_start() -> Result<NcclStatus, NcclError> {
-    grouped::start();
+    grouped::start(None);
     Ok(NcclStatus::Success)
 }
 
 /// Ends it. The outermost end enqueues all that is left, and gives the first error of that.
 pub fn group_end() -> Result<NcclStatus, NcclError> {
-    Ok(grouped::end().map(|()| NcclStatus::Success)?)
+    Ok(grouped::end(None).map(|()| NcclStatus::Success)?)
 }
 
 impl PartialEq for NcclError {

@@ -37,11 +37,6 @@ impl Stream {
         Ok(Self { theirs, queue })
     }
 
-    /// Whether one thread's work on the two runs in turn, as it does on any two default streams.
-    pub fn takes_turns_with(&self, other: &Self) -> bool {
-        self.queue.device() == other.queue.device() && take_turns(&self.theirs, &other.theirs)
-    }
-
     /// Lends `buffer` for reading its first `len` elements, after the writes that cudarc tracks.
     #[inline]
     pub fn read<'a, T>(
@@ -101,7 +96,9 @@ impl Stream {
     /// caller has promised to.
     fn is_ordered_with(&self, other: &CudaStream) -> bool {
         let contexts = [self.context(), other.context()];
-        take_turns(other, &self.theirs)
+        (other.cu_stream() == self.theirs.cu_stream() && other.cu_stream().addr() != PER_THREAD)
+            || (take_turns(other, &self.theirs)
+                && !other.context().is_managing_stream_synchronization())
             || contexts.iter().all(|context| context.is_managing_stream_synchronization())
             || contexts.iter().any(|context| !context.is_event_tracking())
     }
@@ -124,8 +121,8 @@ impl Drop for Stream {
     }
 }
 
-/// Both are of one GPU.
-fn take_turns(a: &CudaStream, b: &CudaStream) -> bool {
+/// Whether one thread's work on two streams of one GPU runs in turn, as it does on any two default streams.
+pub(super) fn take_turns(a: &CudaStream, b: &CudaStream) -> bool {
     a.cu_stream().addr().max(PER_THREAD) == b.cu_stream().addr().max(PER_THREAD)
 }
 

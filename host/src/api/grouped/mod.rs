@@ -40,7 +40,8 @@ pub(super) struct Joined {
 
 #[derive(Default)]
 struct OpenGroup {
-    depth: usize,
+    /// One for each start that has not ended: the rank that it is for, or none if it is for all.
+    levels: Vec<Option<Arc<SharedRank>>>,
     joins: Vec<(Arc<SharedRank>, Join)>,
     ranks: Vec<RankCalls>,
 }
@@ -56,37 +57,53 @@ thread_local! {
     static GROUP: RefCell<OpenGroup> = RefCell::default();
 }
 
-/// Opens a group on this thread, or nests another in it.
-pub(super) fn start() {
-    GROUP.with_borrow_mut(|group| group.depth += 1);
+/// Opens a group on this thread, or nests another in it. It is for all ranks, or `only` for one.
+pub(super) fn start(only: Option<&Arc<SharedRank>>) {
+    GROUP.with_borrow_mut(|group| group.levels.push(only.cloned()));
 }
 
-/// Ends the innermost. The outermost does all that was put off, and gives the first error. A rank's
-/// calls behind one that fails are not made.
-pub(super) fn end() -> Result<()> {
-    let Some(depth) = GROUP.with_borrow(|group| group.depth.checked_sub(1)) else {
-        return Err(Error::invalid(
+pub(super) fn is_open() -> bool {
+    GROUP.with_borrow(|group| !group.levels.is_empty())
+}
+
+/// Ends a group that was started with the same argument. Unless another that is still open covers that
+/// too, this does all that was put off, but for the messages of ranks whose own groups are open. It
+/// gives the first error, and a rank's calls behind one that fails are not made.
+pub(super) fn end(only: Option<&Arc<SharedRank>>) -> Result<()> {
+    let mut group = GROUP.take();
+    let is_this = |level: &Option<_>| level.as_ref().map(Arc::as_ptr) == only.map(Arc::as_ptr);
+    let outcome = match group.levels.iter().rposition(is_this).map(|at| group.levels.remove(at)) {
+        None => Err(Error::invalid(
             "group_end",
             "outside any group",
             "after a `group_start` of this thread",
-        ));
+        )),
+        Some(_) if group.levels.iter().any(|level| level.is_none() || is_this(level)) => Ok(()),
+        Some(_) => group.finish(),
     };
-    GROUP.with_borrow_mut(|group| group.depth = depth);
-    if depth > 0 {
-        return Ok(());
-    }
-    let OpenGroup { joins, mut ranks, .. } = GROUP.take();
-    let mut outcome = join_together(joins);
-    while !ranks.is_empty() {
-        ranks.retain_mut(|calls| {
-            let has_more = calls.make_next();
-            has_more.unwrap_or_else(|error| {
-                outcome = outcome.clone().and(Err(error));
-                false
-            })
-        });
-    }
+    GROUP.set(group);
     outcome
+}
+
+impl OpenGroup {
+    fn finish(&mut self) -> Result<()> {
+        let mut outcome = join_together(std::mem::take(&mut self.joins));
+        while self.ranks.iter().any(|calls| !calls.later.is_empty()) {
+            for calls in &mut self.ranks {
+                outcome = outcome.and(calls.make_next());
+            }
+        }
+        let is_open = |calls: &RankCalls| {
+            self.levels.iter().flatten().any(|rank| Arc::ptr_eq(rank, &calls.rank))
+        };
+        for RankCalls { rank, messages, .. } in self.ranks.extract_if(.., |calls| !is_open(calls)) {
+            let Some((queue, messages)) = messages else { continue };
+            // SAFETY: the callers of `message` vouched for the memory.
+            let sent = rank.call_now(&queue, |comm| unsafe { raw::group(comm, &messages) });
+            outcome = outcome.and(sent);
+        }
+        outcome
+    }
 }
 
 impl SharedRank {
@@ -96,7 +113,7 @@ impl SharedRank {
 
     /// Joins now, or at the end of this thread's group.
     pub fn join(join: impl FnOnce() -> Result<Communicator> + Send + 'static) -> Result<Arc<Self>> {
-        if GROUP.with_borrow(|group| group.depth == 0) {
+        if !is_open() {
             return Ok(Self::new(join()?, false));
         }
         let rank = Arc::new(Self { joined: OnceLock::new(), has_siblings: true });
@@ -169,7 +186,8 @@ impl SharedRank {
     #[inline]
     fn in_group<T>(self: &Arc<Self>, work: impl FnOnce(&mut RankCalls) -> T) -> Option<T> {
         let in_group = |group: &RefCell<OpenGroup>| {
-            let OpenGroup { depth: 1.., ranks, .. } = &mut *group.borrow_mut() else { return None };
+            let OpenGroup { levels, ranks, .. } = &mut *group.borrow_mut();
+            levels.first()?;
             Some(work(match ranks.iter().position(|calls| Arc::ptr_eq(&calls.rank, self)) {
                 Some(known) => &mut ranks[known],
                 None => ranks.push_mut(RankCalls {
@@ -193,14 +211,11 @@ impl Joined {
 }
 
 impl RankCalls {
-    /// Returns whether there may be more.
-    fn make_next(&mut self) -> Result<bool> {
-        if let Some((queue, call)) = self.later.pop_front() {
-            return self.rank.call_now(&queue, call).map(|()| true);
-        }
-        let Some((queue, messages)) = self.messages.take() else { return Ok(false) };
-        // SAFETY: the callers of `message` vouched for the memory.
-        self.rank.call_now(&queue, |comm| unsafe { raw::group(comm, &messages) }).map(|()| false)
+    fn make_next(&mut self) -> Result<()> {
+        let Some((queue, call)) = self.later.pop_front() else { return Ok(()) };
+        self.rank
+            .call_now(&queue, call)
+            .inspect_err(|_| (self.later, self.messages) = Default::default())
     }
 }
 

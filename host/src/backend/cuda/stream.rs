@@ -71,7 +71,6 @@ pub(crate) unsafe fn adopt(
 
 impl CudaStream {
     /// Refuses a stream of the emulator.
-    #[cfg(any(feature = "cli", feature = "nccl"))]
     pub fn of(stream: &dyn Stream) -> Result<&Self> {
         let stream = (stream as &dyn Any).downcast_ref();
         stream.ok_or_else(|| Error::invalid("device", "an emulated GPU", "a real GPU"))

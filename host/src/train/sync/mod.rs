@@ -189,6 +189,13 @@ impl GradientSync {
             let expected = "the one that this was built for";
             return Err(Error::invalid("comm", "another communicator", expected));
         }
+        if comm.queue() != self.exchange.packed.queue() {
+            return Err(Error::invalid(
+                "comm",
+                "on another queue",
+                "on the one that this was built on",
+            ));
+        }
         let now = self.epoch();
         if !self.is_in_step(now) {
             self.progress = Progress { began: now, ..Progress::new(self.list.tensors.len()) };

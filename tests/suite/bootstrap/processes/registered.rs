@@ -52,6 +52,16 @@ on_both! {
         });
     }
 
+    fn a_reset_that_meets_a_registration_fails_and_can_be_repeated(backend) {
+        Children::new(2).run(|me| {
+            let mut comm = join(&patient().link(Link::Peer), &queue(backend, me), me).unwrap();
+            let outcome = if me.rank == 0 { comm.registered_zeros::<u8>(1).map(drop) } else { comm.reset() };
+            assert!(outcome.is_err());
+            comm.reset().unwrap();
+            assert_healthy(&mut comm, me);
+        });
+    }
+
     /// Rank 1 has yet to make the call that rank 0 has given up on.
     fn after_a_failure_a_buffer_is_withheld_until_every_peer_has_left(backend) {
         Children::new(2).run(|me| {

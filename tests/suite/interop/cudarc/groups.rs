@@ -59,6 +59,25 @@ fn gpu_calls_keep_their_order_across_streams_and_in_one_graph() {
     assert_eq!(ours.each_ref().map(|buffer| download(&moved, buffer)), [[22; 5000], [204; 5000]]);
 }
 
+#[test]
+fn gpu_thread_splits_its_ranks_and_is_kept_from_streams_that_take_turns() {
+    let _alone = claim_gpus();
+    let (context, id) = (untracked_context(), Id::new().unwrap());
+    let ranks = pair(&context);
+    let parts = Comm::split_all(&ranks, &[(Some(0), 1), (Some(0), 0)]).unwrap();
+    assert_eq!(Vec::from_iter(parts.iter().flatten().map(Comm::rank)), [1, 0]);
+    assert_refused(ranks[0].on(ranks[1].stream()), "for ranks 1 and 0");
+    group_start().unwrap();
+    assert_refused(ranks[0].split(None, 0), "`split_all`");
+    let settings = builder().join_timeout(Duration::from_millis(50));
+    let _first = Comm::join(&settings, context.per_thread_stream(), 0, 2, id).unwrap();
+    assert_refused(
+        Comm::join(&settings, context.per_thread_stream(), 1, 2, id),
+        "for ranks 0 and 1",
+    );
+    assert!(group_end().is_err());
+}
+
 /// That is how candle makes its device.
 #[test]
 fn gpu_comm_costs_a_per_thread_stream_no_tracking_and_takes_its_tensors_on_the_default_one() {
