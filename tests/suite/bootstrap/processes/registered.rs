@@ -22,7 +22,8 @@ on_both! {
             for way in &ZERO_COPY_WAYS[..2] {
                 let settings = patient().link(Link::Peer).tuning(Table::registered(way).tuning());
                 let mut comm = join(&settings, &queue(backend, me), me).unwrap();
-                let _other = comm.registered_zeros::<u8>(1000 * me.rank).unwrap();
+                // These give each rank other addresses.
+                let _others = (comm.queue().zeros::<u8>(me.rank << 20).unwrap(), comm.registered_zeros::<u8>(me.rank).unwrap());
                 let step = |turn: usize| {
                     let registered = [Registered::Both, Registered::Input][turn / 4];
                     Step { registered, ..Step::new(Type::ALL[turn % 3], 700 + turn, Algorithm::Pull).varied(turn) }
