@@ -34,9 +34,10 @@ const CRATES: [(&str, Layers); 2] = [
     (
         "kernels/src",
         &[
-            &["memory", "unroll"],
+            &["memory"],
             // A kernel's entry makes a `Thread`, and a kernel runs on one.
             &["arch", "kernel"],
+            &["unroll"],
             &["num", "family"],
             &["span", "warp"],
             &["block", "codec"],

@@ -129,7 +129,7 @@ on_both! {
 
     /// Rank 0's receive is sent only once its second send has arrived.
     fn a_later_message_of_a_group_does_not_wait_for_an_earlier_one_of_another_peer(backend) {
-        let (mut ranks, rng) = (builder().workspace_bytes(256 << 10).for_devices(&backend.devices(3)).unwrap(), &mut Rng::with_seed(0));
+        let (mut ranks, rng) = (builder().workspace_bytes(256 << 10).max_blocks(1).for_devices(&backend.devices(3)).unwrap(), &mut Rng::with_seed(0));
         let mut messages = [(0, 1), (0, 1), (1, 2), (2, 0)].map(|pair| Message::new(&ranks, pair, 100_000, rng));
         ranks[1..].iter_mut().for_each(|comm| enqueue(comm, &mut messages, 1).unwrap());
         messages.rotate_right(1);
