@@ -1,6 +1,7 @@
 //! `cargo xtask`: the project's build, test and packaging commands.
 
 mod bundle;
+mod candle;
 mod driver;
 mod layers;
 mod lint;
@@ -38,6 +39,8 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         args: Vec<OsString>,
     },
+    /// Run a tensor- and pipeline-parallel model on candle, and compare it with one rank
+    Candle,
     /// Run `rankfold bench`
     Bench {
         /// Passed on to `rankfold bench`
@@ -87,6 +90,7 @@ fn perform(task: Task) -> Result<()> {
             .args(["--release", "--bin", "rankfold", "--", "bench"])
             .args(args)),
         Task::Bundle { dir } => bundle::fill(&dir),
+        Task::Candle => candle::check(),
         Task::Lint => lint::all(),
         Task::Package => package::check(),
     }

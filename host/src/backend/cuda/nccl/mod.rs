@@ -39,7 +39,9 @@ macro_rules! entry_points {
     ($($name:ident($($parameter:ty),*) -> $result:ty;)*) => {
         /// A library that is never unloaded, because it starts threads.
         #[derive(Clone, Copy, Debug)]
-        #[expect(non_snake_case, missing_docs, reason = "NCCL's own names")]
+        #[expect(non_snake_case, reason = "NCCL's own names")]
+        #[cfg_attr(feature = "cli", expect(missing_docs, reason = "NCCL's own names"))]
+        #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the benchmark calls some"))]
         pub struct Nccl {
             $(pub $name: unsafe extern "C" fn($($parameter),*) -> $result,)*
         }
