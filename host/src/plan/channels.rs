@@ -9,7 +9,7 @@ use super::budget::MAX_BLOCK;
 use super::{Budget, Pattern, Topology, shared_gpu};
 use crate::{Link, Shape};
 
-// The figures here are the best of sweeps over `rankfold bench` on an H100, unless they name another
+// The figures here come from sweeps over release 0.1.0's kernels on an H100, unless they name another
 // library.
 
 /// The most channels of a kernel with large blocks over NVLink. NCCL takes 16 to 64.

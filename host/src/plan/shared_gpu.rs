@@ -3,7 +3,7 @@
 //! They run the same kernels as ranks on separate GPUs. The functions here change only the grid,
 //! the chunk size, the number of channels and when a launch starts, and none changes anything for a
 //! rank alone on its GPU. The tuning table also has entries of its own for such groups. The figures
-//! are the best of sweeps over `rankfold bench` on an H100.
+//! come from sweeps over release 0.1.0's kernels on an H100.
 //!
 //! # Why a late rank can catch up
 //!
@@ -25,7 +25,7 @@ use crate::{Error, Result};
 /// makes the largest cases 1.4 times as fast.
 const CHUNK_BYTES: u32 = 4 << 20;
 
-/// What the barrier before a wide launch adds to a call.
+/// An estimate of what the barrier before a wide launch adds to a call.
 pub(super) const BARRIER_NS: u64 = 1500;
 
 /// How one rank shares its GPU.
