@@ -147,10 +147,13 @@ fn sums_integers_doubles_and_fp8_and_refuses_what_only_floats_have() {
     for (dtype, input, sum) in cases {
         let folder = Folder::new(&file_of(&[("input", dtype, &[2, 1], input)]));
         folder.assert_refuses(&["--codec", "q8"], "F32, F16 or BF16 for a norm or a codec");
-        folder.assert_refuses(&["--algorithm", "ring"], "`algorithm` is ring");
+        folder.assert_refuses(
+            &["--device", "emulator", "--algorithm", "ring"],
+            "`algorithm` is ring",
+        );
         for algorithm in ["auto", "one-shot", "two-shot"] {
             folder.assert_gives(
-                &["--algorithm", algorithm],
+                &["--device", "emulator", "--algorithm", algorithm],
                 &[("output", dtype, &[2, 1], &sum.repeat(2))],
             );
         }

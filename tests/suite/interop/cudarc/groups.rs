@@ -1,13 +1,24 @@
 //! One thread that drives several ranks, a rank on several streams, and the calls that cudarc lacks.
 
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
 use cudarc::driver::CudaContext;
+use rankfold::CommunicatorBuilder;
 use rankfold::cudarc::{Comm, Id, ReduceOp, group_end, group_start};
 use rankfold_tests::backend::{builder, claim_gpus};
 
-use super::{assert_refused, capture, download, pair, untracked_context, upload};
+use super::{assert_refused, capture, download, untracked_context, upload};
+
+/// A trap would end the context, and so fail every later test too. `download` checks each rank.
+fn settings() -> CommunicatorBuilder {
+    builder().trap_on_failure(false)
+}
+
+fn pair(context: &Arc<CudaContext>) -> Vec<Comm> {
+    Comm::for_streams(&settings(), [(); 2].map(|()| context.new_stream().unwrap()).into()).unwrap()
+}
 
 #[test]
 fn gpu_thread_groups_the_joins_and_then_many_calls_of_each_rank_in_turn() {
@@ -18,7 +29,7 @@ fn gpu_thread_groups_the_joins_and_then_many_calls_of_each_rank_in_turn() {
         .map(|rank| upload(&streams[rank], &Vec::from_iter((0..1100).map(|i| i + rank as i32))));
     group_start().unwrap();
     let ranks =
-        [0, 1].map(|rank| Comm::join(&builder(), streams[rank].clone(), rank, 2, id).unwrap());
+        [0, 1].map(|rank| Comm::join(&settings(), streams[rank].clone(), rank, 2, id).unwrap());
     group_end().unwrap();
     group_start().unwrap();
     for (comm, buffer) in ranks.iter().zip(&mut buffers) {
@@ -39,7 +50,7 @@ fn gpu_calls_keep_their_order_across_streams_and_in_one_graph() {
     let (ranks, side) = (pair(&context), context.new_stream().unwrap());
     let (main, moved) = (ranks[0].stream(), ranks[0].on(side.clone()).unwrap());
     let mut ours = [upload(&main, &[1u32; 5000]), upload(&side, &[2; 5000])];
-    let mut theirs = [10, 100].map(|value| upload(&ranks[1].stream(), &[value; 5000]));
+    let mut theirs = [10u32, 100].map(|value| upload(&ranks[1].stream(), &[value; 5000]));
     let mut calls = || {
         for (comm, buffer) in [&ranks[0], &moved].into_iter().zip(&mut ours) {
             comm.all_reduce_in_place(buffer, &ReduceOp::Sum).unwrap();
