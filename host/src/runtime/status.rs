@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use rankfold_kernels::local::train::expand::{NOT_ASCENDING, OUT_OF_RANGE};
 use rankfold_kernels::protocol::launch::{NO_TRAP, TRAP_NOW, TRAP_WHEN_PRINTED, TRAP_WORD};
 use rankfold_kernels::protocol::signature::Field;
 use rankfold_kernels::protocol::wait::{
@@ -227,22 +226,5 @@ impl Status {
     pub(super) fn is_spent(&self, has_reported: bool) -> bool {
         (has_reported && self.closed.load(Relaxed) && self.late_writers().is_empty())
             || (self.released.load(Acquire) && !self.has_failed())
-    }
-}
-
-/// The word in which a queue's expansions of sparse buffers report indices that they cannot use.
-pub(crate) struct IndexStatus(pub Box<dyn HostWords>);
-
-impl IndexStatus {
-    /// Reports a fault once.
-    pub fn take(&self) -> Result<()> {
-        let cause = match self.0.get(0) {
-            0 => return Ok(()),
-            NOT_ASCENDING => "do not ascend strictly",
-            OUT_OF_RANGE => "lie past the end of the output",
-            _ => "are fewer than its count",
-        };
-        self.0.set(0, 0);
-        Err(Error::BadIndices { cause })
     }
 }
