@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs a bundle made by `cargo xtask bundle` on this machine's GPUs.
-# Usage: run.sh [PART...]    parts: test, test-sm80, examples (the default is these), sanitize, bench
+# Usage: run.sh [PART...]    parts: test, test-sm80, examples, libnccl (the default is these),
+#   torch-suite (needs the package expecttest), torch-programs, cupy, sanitize, bench
 set -uo pipefail
 here=$(cd "$(dirname "$0")" && pwd) || exit
 export RANKFOLD_BIN=$here/rankfold
@@ -22,6 +23,22 @@ examples() {
   return $status
 }
 
+# The C program, which needs CUDA's runtime, and a program on `cudarc::nccl`.
+libnccl() {
+  local cuda=${CUDA_HOME:-/usr/local/cuda} folder cases name status=0
+  folder=$(mktemp -d) || return
+  cc -std=gnu11 -DON_GPU -pthread -I"$here/nccl" -I"$cuda/include" "$here"/nccl/c/*.c -o "$folder/cases" \
+    "$here/nccl/libnccl.so.2" -L"$cuda/lib64" -lcudart_static -ldl -lrt &&
+    cases=$(preloaded "$folder/cases") || status=1
+  for name in ${cases:-}; do
+    preloaded "$folder/cases" "$name" && echo "$name passed" || { echo "$name FAILED"; status=1; }
+  done
+  rm -r "$folder"
+  RANKFOLD_LIBNCCL=$here/nccl/libnccl.so.2 "$here/tests/suite" --ignored our_own_library_serves && return $status
+}
+
+preloaded() { LD_PRELOAD=$here/nccl/libnccl.so.2 "$@"; }
+
 # The short tests: the tools slow kernels down by orders of magnitude.
 sanitize() {
   local tool status=0
@@ -38,7 +55,7 @@ sanitize() {
   return $status
 }
 
-[ $# -gt 0 ] || set -- test test-sm80 examples
+[ $# -gt 0 ] || set -- test test-sm80 examples libnccl
 failed=()
 for part; do
   echo "== $part"
@@ -46,6 +63,10 @@ for part; do
     test) tests ;;
     test-sm80) RANKFOLD_PTX=sm_80 tests ;;
     examples) examples ;;
+    libnccl) libnccl ;;
+    torch-suite) preloaded python3 "$here/frameworks/torch_suite.py" --only "$here/frameworks/torch_suite.txt" ;;
+    torch-programs) preloaded python3 "$here/frameworks/torch_programs.py" ;;
+    cupy) preloaded python3 "$here/frameworks/cupy_program.py" ;;
     sanitize) sanitize ;;
     bench) "$here/rankfold" bench ;;
     *) echo "there is no such part" >&2; false ;;

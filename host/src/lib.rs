@@ -55,6 +55,9 @@ mod api;
 
 pub mod train;
 
+#[cfg(feature = "c-interface")]
+#[doc(hidden)]
+pub use api::c_interface;
 pub use api::coder::Coder;
 #[cfg(feature = "cudarc")]
 pub use api::cudarc;

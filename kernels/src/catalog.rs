@@ -6,8 +6,8 @@
 
 use crate::collective::{
     agree, all_gather, all_reduce, all_to_all, any_one_shot, any_two_shot, broadcast,
-    coded_two_shot, inter_node, pull, raw_all_to_all, raw_two_shot, reduce_scatter, routed,
-    send_recv, small_all_reduce, spread,
+    coded_two_shot, envelope, inter_node, pull, raw_all_to_all, raw_two_shot, reduce_scatter,
+    routed, send_recv, small_all_reduce, spread,
 };
 use crate::family::families;
 use crate::local::train::{commit, expand, feedback, int8, map, one_bit, optimize, reduce, select};
@@ -140,6 +140,10 @@ crate::entries! {
         enter: inter_node::Enter,
         report: inter_node::Report,
         leave: inter_node::Leave,
+        write_envelopes: envelope::Write => block_reductions(1, 1),
+        compare_envelopes: envelope::Compare,
+        verify_messages: envelope::Verify => block_reductions(1, 1),
+        poison_messages: envelope::Poison,
     }
     timing {
         empty: timing::Empty,

@@ -7,6 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use crate::driver::Driver;
+use crate::nccl;
 use crate::process::{JSON_MESSAGES, artifacts, cargo, root};
 
 const LIMIT_MIB: u64 = 64;
@@ -22,7 +23,7 @@ pub fn fill(dir: &Path) -> Result<()> {
     build.args(EXAMPLES.iter().flat_map(|example| ["--example", example]));
     let built = artifacts(Driver::any()?.link(&mut build))?;
 
-    let mut bytes = 0;
+    let mut bytes = nccl::write(&dir.join("nccl"))?;
     let mut add = |from: &Path, name: &str| -> Result<()> {
         let to = dir.join(name);
         fs::create_dir_all(to.parent().unwrap_or(dir))
@@ -46,6 +47,14 @@ pub fn fill(dir: &Path) -> Result<()> {
     for name in ["data/tensor_parallel.safetensors", "data/gradients.safetensors", "data/README.md"]
     {
         add(&root().join("tests").join(name), name)?;
+    }
+    for (from, to) in [("host/nccl/tests/c", "nccl/c"), ("tests/frameworks", "frameworks")] {
+        for entry in fs::read_dir(root().join(from))? {
+            let path = entry?.path();
+            if let Some(name) = path.file_name().filter(|_| path.is_file()) {
+                add(&path, &format!("{to}/{}", name.display()))?;
+            }
+        }
     }
     add(&root().join("xtask/run.sh"), "run.sh")?;
     fs::set_permissions(dir.join("run.sh"), fs::Permissions::from_mode(0o755))?;

@@ -13,9 +13,12 @@ pub fn all() -> Result<()> {
     crate::layers::check()?;
 
     let driver = Driver::any()?;
-    for features in
-        ["", "rankfold/cli", "rankfold/cuda", "rankfold/cli,rankfold-tests/cuda,xtask/bindgen"]
-    {
+    for features in [
+        "",
+        "rankfold/cli",
+        "rankfold/cuda",
+        "rankfold/cli,rankfold-tests/cuda,rankfold-nccl/cuda,xtask/bindgen",
+    ] {
         let clippy = ["clippy", "--workspace", "--all-targets", "--features", features];
         run(driver.link(&mut cargo()).args(clippy).args(DENY))?;
     }

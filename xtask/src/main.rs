@@ -5,6 +5,7 @@ mod candle;
 mod driver;
 mod layers;
 mod lint;
+mod nccl;
 mod package;
 mod process;
 mod ptx;
@@ -47,7 +48,12 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         args: Vec<OsString>,
     },
-    /// Collect the GPU tests, the command line and the examples for a machine without Rust
+    /// Build libnccl.so.2, with which programs written for NCCL run on rankfold unchanged
+    Nccl {
+        /// The folder for the library, its link and its header
+        dir: PathBuf,
+    },
+    /// Collect the GPU tests, the command line, libnccl.so.2 and the examples for a machine without Rust
     Bundle {
         /// The folder to fill
         dir: PathBuf,
@@ -90,6 +96,7 @@ fn perform(task: Task) -> Result<()> {
             .args(["--release", "--bin", "rankfold", "--", "bench"])
             .args(args)),
         Task::Bundle { dir } => bundle::fill(&dir),
+        Task::Nccl { dir } => nccl::install(&dir),
         Task::Candle => candle::check(),
         Task::Lint => lint::all(),
         Task::Package => package::check(),

@@ -141,6 +141,16 @@ impl Machine {
         inner.outcome(queue) == Some(Ok(()))
     }
 
+    /// Runs all queues as far as they get by now, as a GPU would have while the host only polled.
+    pub fn catch_up(&self) {
+        let mut inner = self.lock();
+        inner.look_outside();
+        while inner.scheduler.state.borrow().fault.is_none() && inner.scheduler.step() {
+            inner.stall = None;
+        }
+        self.changed.notify_all();
+    }
+
     /// The bytes that kernels have loaded from or stored to the memory of another queue.
     pub fn peer_bytes(&self) -> u64 {
         self.with(|state| state.peer_bytes)

@@ -2,16 +2,18 @@
 
 use std::any::Any;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use rankfold_emulator::{Command, Launch, Machine, QueueId};
 use rankfold_kernels::EntryInfo;
 
 use super::emulated_multicast::Switch;
+use super::emulated_order::EmulatedOrder;
 use super::memory_file::{self, MappedFile};
 use super::{
-    Creation, Gpu, HostMemory, HostWords, Imported, Info, KernelCall, Multicast, Recording,
-    Sharing, Stream, Symbol,
+    CallOrder, Creation, Gpu, HostMemory, HostWords, Imported, Info, KernelCall, Multicast,
+    Recording, Sharing, Stream, Symbol,
 };
 use crate::{Error, Link, Ptx, Result, Shape, lock};
 
@@ -24,20 +26,31 @@ pub(crate) struct EmulatedGpu {
     pub switch: Switch,
 }
 
+impl EmulatedGpu {
+    fn stream(&self, can_be_redirected: bool) -> EmulatedStream {
+        let id = self.machine.create_queue(self.info.ordinal);
+        EmulatedStream {
+            queue: Port { machine: Arc::clone(&self.machine), id },
+            current: can_be_redirected.then(|| id.into()),
+            gpu: self.info.ordinal,
+            has_peer_access: self.has_peer_access,
+            switch: self.switch.clone(),
+            capture: Mutex::default(),
+        }
+    }
+}
+
 impl Gpu for EmulatedGpu {
     fn info(&self) -> &Info {
         &self.info
     }
 
     fn create_stream(self: Arc<Self>) -> Result<Box<dyn Stream>> {
-        let id = self.machine.create_queue(self.info.ordinal);
-        let queue = Port { machine: Arc::clone(&self.machine), id };
-        Ok(Box::new(EmulatedStream {
-            queue,
-            has_peer_access: self.has_peer_access,
-            switch: self.switch.clone(),
-            capture: Mutex::default(),
-        }))
+        Ok(Box::new(self.stream(false)))
+    }
+
+    fn create_redirectable_stream(self: Arc<Self>) -> Result<Box<dyn Stream>> {
+        Ok(Box::new(self.stream(true)))
     }
 
     fn load(&self, _: Ptx, _: &EntryInfo) -> Result<Symbol> {
@@ -72,8 +85,11 @@ struct Port {
     id: QueueId,
 }
 
-struct EmulatedStream {
+pub(super) struct EmulatedStream {
     queue: Port,
+    /// Present if it can be redirected: where its work goes now.
+    current: Option<AtomicUsize>,
+    gpu: usize,
     has_peer_access: bool,
     switch: Switch,
     capture: Mutex<Capture>,
@@ -83,6 +99,10 @@ struct EmulatedStream {
 type Capture = Arc<Mutex<Option<Vec<Command>>>>;
 
 impl EmulatedStream {
+    pub fn current(&self) -> QueueId {
+        self.current.as_ref().map_or(self.queue.id, |current| current.load(Relaxed))
+    }
+
     fn capture(&self) -> Capture {
         Arc::clone(&lock(&self.capture))
     }
@@ -103,7 +123,7 @@ impl Stream for EmulatedStream {
     }
 
     unsafe fn free(&self, address: u64) {
-        self.queue.machine.enqueue(self.queue.id, [Command::Free(address)]);
+        self.queue.machine.enqueue(self.current(), [Command::Free(address)]);
     }
 
     fn host_words(&self) -> Result<Box<dyn HostWords>> {
@@ -169,7 +189,7 @@ impl Stream for EmulatedStream {
             Command::Launch(Launch { name, grid, block, cluster, shared_bytes, dependent, body });
         match &mut *lock(&self.capture()) {
             Some(captured) => captured.push(launch),
-            None => self.queue.machine.enqueue(self.queue.id, [launch]),
+            None => self.queue.machine.enqueue(self.current(), [launch]),
         }
         Ok(())
     }
@@ -180,8 +200,8 @@ impl Stream for EmulatedStream {
             *lock(&self.capture) = leader.capture();
         } else {
             let (machine, event) = (&self.queue.machine, Arc::default());
-            machine.enqueue(leader.queue.id, [Command::Record(Arc::clone(&event))]);
-            machine.enqueue(self.queue.id, [Command::Await(event)]);
+            machine.enqueue(leader.current(), [Command::Record(Arc::clone(&event))]);
+            machine.enqueue(self.current(), [Command::Await(event)]);
         }
         Ok(())
     }
@@ -194,9 +214,21 @@ impl Stream for EmulatedStream {
         self.queue.machine.is_idle(self.queue.id)
     }
 
-    #[cfg(feature = "cuda")]
-    fn is_per_thread(&self) -> bool {
-        false
+    fn is_lent(&self) -> bool {
+        self.current.is_some()
+    }
+
+    unsafe fn redirect(&self, handle: Option<usize>) {
+        let current = self.current.as_ref().expect("it was made for that");
+        current.store(handle.map_or(self.queue.id, |handle| handle - 1), Relaxed);
+    }
+
+    fn raw_handle(&self) -> usize {
+        1 + self.queue.id
+    }
+
+    fn call_order(&self) -> Result<Option<Box<dyn CallOrder>>> {
+        Ok(self.is_lent().then(|| Box::new(EmulatedOrder::new(&self.queue.machine, self.gpu)) as _))
     }
 
     fn is_capturing(&self) -> bool {

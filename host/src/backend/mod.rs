@@ -4,6 +4,8 @@
 pub(crate) mod cuda;
 pub(crate) mod emulated;
 pub(crate) mod emulated_multicast;
+pub(crate) mod emulated_network;
+mod emulated_order;
 mod link;
 mod memory_file;
 pub(crate) mod network;
@@ -91,6 +93,12 @@ pub(crate) trait KernelCall {
 pub(crate) trait Gpu: Any + Send + Sync {
     fn info(&self) -> &Info;
     fn create_stream(self: Arc<Self>) -> Result<Box<dyn Stream>>;
+    /// One that counts as lent, and can be [redirected](Stream::redirect).
+    #[cfg_attr(
+        not(feature = "c-interface"),
+        expect(dead_code, reason = "only the C interface needs it")
+    )]
+    fn create_redirectable_stream(self: Arc<Self>) -> Result<Box<dyn Stream>>;
     fn load(&self, ptx: Ptx, entry: &EntryInfo) -> Result<Symbol>;
     /// The kernel's warps that one multiprocessor has registers for.
     fn resident_warps(&self, symbol: Symbol) -> Result<u32>;
@@ -171,16 +179,29 @@ pub(crate) trait Stream: Any + Send + Sync {
     fn is_idle(&self) -> bool;
 
     /// Whether it is the caller's, who waits for it and captures it without our knowledge.
-    fn is_lent(&self) -> bool {
+    fn is_lent(&self) -> bool;
+    /// Sends its work to the stream with that handle from now on, or else to its own again.
+    ///
+    /// # Safety
+    /// It was made to be redirected. Until the next call of this, `handle` is a stream of its GPU, and no
+    /// other thread uses this one.
+    #[cfg_attr(
+        not(feature = "c-interface"),
+        expect(dead_code, reason = "only the C interface needs it")
+    )]
+    unsafe fn redirect(&self, handle: Option<usize>);
+    /// What redirects another stream to it.
+    #[cfg_attr(
+        not(feature = "c-interface"),
+        expect(dead_code, reason = "only the C interface needs it")
+    )]
+    fn raw_handle(&self) -> usize;
+    /// What orders one rank's calls, if the stream is lent.
+    fn call_order(&self) -> Result<Option<Box<dyn CallOrder>>>;
+    /// Whether it is another stream on each thread, which no other thread can capture.
+    fn is_per_thread(&self) -> bool {
         false
     }
-    /// What orders one rank's calls, if the stream is lent.
-    fn call_order(&self) -> Result<Option<Box<dyn CallOrder>>> {
-        Ok(None)
-    }
-    /// Whether it is another stream on each thread, which no other thread can capture.
-    #[cfg(feature = "cuda")]
-    fn is_per_thread(&self) -> bool;
     fn is_capturing(&self) -> bool;
     fn begin_capture(&self) -> Result<()>;
     fn end_capture(&self) -> Result<Box<dyn Recording>>;

@@ -2,9 +2,11 @@
 
 use std::path::Path;
 
+use rankfold_kernels::number::NumberType;
 use rankfold_kernels::reduce_op::ReduceOp;
 
-use super::{KeepAlive, Stream};
+use super::emulated_network::EmulatedNetwork;
+use super::{Info, Stream};
 use crate::Result;
 
 /// `ncclUniqueId`.
@@ -12,57 +14,71 @@ use crate::Result;
 #[repr(C)]
 pub struct UniqueId(pub [u8; 128]);
 
-/// One of NCCL's collectives. The fields are its arguments.
+/// One of NCCL's calls. The fields are its arguments.
 #[derive(Clone, Copy)]
-#[cfg_attr(not(feature = "nccl"), expect(dead_code, reason = "only NCCL reads them"))]
 pub(crate) struct Step {
     pub kind: StepKind,
     pub input: u64,
     pub output: u64,
+    /// Of one part, if a buffer has several.
     pub len: usize,
-    /// An `ncclDataType_t`.
+    /// An `ncclDataType_t`, which is `number`.
+    #[cfg_attr(not(feature = "nccl"), expect(dead_code, reason = "only NCCL reads it"))]
     pub data_type: i32,
+    pub number: NumberType,
 }
 
 #[derive(Clone, Copy)]
-#[cfg_attr(not(feature = "nccl"), expect(dead_code, reason = "only NCCL reads them"))]
 pub(crate) enum StepKind {
-    AllReduce(ReduceOp),
-    ReduceScatter(ReduceOp),
-    Broadcast { root: usize },
+    AllReduce(Operator),
+    ReduceScatter(Operator),
+    Reduce(Operator, usize),
+    AllGather,
+    Broadcast(usize),
+    Send(usize),
+    Recv(usize),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Operator {
+    Plain(ReduceOp),
+    /// A pre-multiplied sum, with the bits of this rank's factor.
+    Factor(u64),
+    /// The same, with its device address.
+    FactorAt(u64),
 }
 
 /// Why a call of NCCL's did not succeed.
 #[derive(Clone, Copy)]
-#[cfg_attr(not(feature = "nccl"), expect(dead_code, reason = "only NCCL makes them"))]
 pub(crate) enum NcclFailure {
     GaveUp,
     Code(i32),
 }
 
-/// NCCL, loaded.
+/// NCCL, loaded, or the emulator's stand-in.
 pub(crate) trait Network {
-    /// This starts listening on the network, until the id's ranks have all come.
+    /// NCCL starts listening on the network, until the id's ranks have all come.
     fn unique_id(&self) -> Result<UniqueId>;
-    /// Waits for the other ranks, until `gives_up`. `owner` keeps `stream` alive.
+    /// Waits for the other ranks, until `gives_up`. The result is for the streams of that one's GPU.
     fn connect(
         &self,
         stream: &dyn Stream,
-        owner: KeepAlive,
         id: UniqueId,
         rank_and_world: (usize, usize),
         gives_up: &dyn Fn() -> bool,
-    ) -> Result<Box<dyn Rail>>;
+    ) -> Result<Box<dyn NetworkComm>>;
 }
 
-/// One rank of an NCCL communicator, on one stream. It is leaked unless it is closed or aborted.
-pub(crate) trait Rail: Send {
+/// One rank of an NCCL communicator. It is leaked unless it is closed or aborted.
+pub(crate) trait NetworkComm: Send {
     /// Enqueues the steps as one group, unless it `gives_up` first.
     ///
     /// # Safety
-    /// Their memory is live whenever they run, and no call has failed.
+    /// Their memory is live whenever they run, no call has failed, and the stream has passed
+    /// [`check_stream`].
     unsafe fn enqueue(
         &mut self,
+        stream: &dyn Stream,
         steps: &[Step],
         gives_up: &dyn Fn() -> bool,
     ) -> Result<(), NcclFailure>;
@@ -70,26 +86,40 @@ pub(crate) trait Rail: Send {
     fn async_error(&self) -> Option<NcclFailure>;
     /// Lets what is still on its way arrive, unless it `gives_up` first. No launch is pending.
     fn close(self: Box<Self>, gives_up: &dyn Fn() -> bool);
-    /// Ends its pending launches at once. It returns only when no graph holds any.
+    /// Ends its pending launches at once. It returns only when no graph holds any, and may wait for the
+    /// GPU's other kernels.
     fn abort(self: Box<Self>);
 }
 
-/// Whether this build can load NCCL at all.
-pub(crate) fn check_built_in() -> Result<()> {
-    if cfg!(feature = "nccl") { Ok(()) } else { Err(not_built_in()) }
-}
-
-/// Loads NCCL, and checks that it can run on `stream`.
-pub(crate) fn load(path: Option<&Path>, stream: &dyn Stream) -> Result<Box<dyn Network>> {
-    #[cfg(feature = "nccl")]
-    return Ok(Box::new(super::cuda::nccl::Nccl::load_for_rails(path, stream)?));
-    #[cfg(not(feature = "nccl"))]
-    {
-        let _ = (path, stream);
-        Err(not_built_in())
+impl Step {
+    /// One that copies `bytes`.
+    pub fn of_bytes(kind: StepKind, input: u64, output: u64, bytes: usize) -> Self {
+        Self { kind, input, output, len: bytes, data_type: 1, number: NumberType::U8 }
     }
 }
 
-fn not_built_in() -> crate::Error {
-    crate::Error::NoNccl { reason: "this build of rankfold lacks its feature `nccl`".into() }
+/// The network for a GPU. Unless there is a `path`, the system's loader finds NCCL.
+pub(crate) fn load(path: Option<&Path>, gpu: &Info) -> Result<Box<dyn Network>> {
+    if gpu.machine != 0 { Ok(Box::new(EmulatedNetwork)) } else { load_nccl(path) }
+}
+
+pub(crate) fn load_nccl(path: Option<&Path>) -> Result<Box<dyn Network>> {
+    #[cfg(feature = "nccl")]
+    return Ok(Box::new(super::cuda::nccl::Nccl::load_as_network(path)?));
+    #[cfg(not(feature = "nccl"))]
+    {
+        let _ = path;
+        Err(crate::Error::NoNccl {
+            reason: "this build of rankfold lacks its feature `nccl`".into(),
+        })
+    }
+}
+
+/// NCCL launches from threads of its own.
+pub(crate) fn check_stream(stream: &dyn Stream) -> Result<()> {
+    if stream.is_per_thread() {
+        let expected = "another, on several machines";
+        return Err(crate::Error::invalid("stream", "the per-thread default", expected));
+    }
+    Ok(())
 }

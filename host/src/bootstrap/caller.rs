@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::collections::HashSet;
-use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::Mutex;
 use std::time::Duration;
@@ -10,7 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::agree::{agree, damaged};
-use super::machine::machine;
+use super::machine::{gpu_for_nccl, machine};
 use super::{Bootstrap, Hello, Id, MAX_PART_BYTES, Part};
 use crate::{Error, Result, lock};
 
@@ -23,12 +22,25 @@ pub(crate) struct CallerAllGather<F> {
 /// It carries no data, so an all-gather gives each rank its own part alone.
 pub(crate) struct CallerBarrier<F>(pub Mutex<F>);
 
+/// Where the ranks of a group are, as one of them sees it.
+pub(crate) struct Machines {
+    /// The ranks of its own machine, rising.
+    pub here: Vec<usize>,
+    /// By which those join.
+    pub id: Id,
+    /// Whether every machine has equally many consecutive ranks.
+    pub are_even: bool,
+    /// Whether NCCL would find two ranks on one GPU, which it refuses within a communicator.
+    pub share_a_gpu: bool,
+}
+
 /// What a rank gives to the first all-gather.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 struct Introduction {
     /// First, so that another release can read its version.
     hello: Hello,
     machine: [u8; 16],
+    gpu: [u8; 32],
     /// The first rank of each machine has the one by which that machine's ranks join.
     id: Vec<u8>,
 }
@@ -38,12 +50,12 @@ impl<F: FnMut(&[u8]) -> Result<Vec<u8>>> CallerAllGather<F> {
         Self { all_gather: RefCell::new(all_gather), world }
     }
 
-    /// Compares all ranks' hellos. It gives the ranks of this machine, and the id by which they
-    /// join.
-    pub fn find_machine(&self, hello: Result<Hello>) -> Result<(Range<usize>, Id)> {
+    /// Compares all ranks' hellos, and finds out where they are.
+    pub fn find_machines(&self, hello: Result<Hello>, gpu_uuid: [u8; 16]) -> Result<Machines> {
         let rank = hello.as_ref().map_or(0, |hello| hello.rank);
         let own = hello.and_then(|hello| {
-            let own = Introduction { hello, machine: machine()?, id: Id::new()?.to_bytes().into() };
+            let (machine, id) = (machine()?, Id::new()?.to_bytes().into());
+            let own = Introduction { hello, machine, gpu: gpu_for_nccl(&machine, &gpu_uuid), id };
             Ok(postcard::to_stdvec(&own).expect("it is plain data"))
         });
         let all = agree(self, own.map_err(Into::into), Duration::MAX)?;
@@ -52,9 +64,18 @@ impl<F: FnMut(&[u8]) -> Result<Vec<u8>>> CallerAllGather<F> {
         };
         let all = all.iter().enumerate().map(read).collect::<Result<Vec<_>>>()?;
         compare(&all)?;
-        let here = ranks_of_machine(&all, rank)?;
-        let id = all[here.start].id[..].try_into().map_err(|_| damaged(here.start))?;
-        Ok((here, Id::from_bytes(id)))
+        let here =
+            Vec::from_iter((0..all.len()).filter(|&peer| all[peer].machine == all[rank].machine));
+        let id = Id::from_bytes(all[here[0]].id[..].try_into().map_err(|_| damaged(here[0]))?);
+        let (mut machines, mut gpus) = (HashSet::new(), HashSet::new());
+        let are_even = (all.chunk_by(|a, b| a.machine == b.machine))
+            .all(|ranks| ranks.len() == here.len() && machines.insert(ranks[0].machine));
+        Ok(Machines {
+            here,
+            id,
+            are_even,
+            share_a_gpu: !all.iter().all(|each| gpus.insert(each.gpu)),
+        })
     }
 }
 
@@ -95,7 +116,7 @@ impl<F: FnMut() -> Result<()>> Bootstrap for CallerBarrier<F> {
 impl Introduction {
     fn read(bytes: &[u8]) -> Option<Self> {
         match Hello::of_another_version(bytes) {
-            Some(hello) => Some(Self { hello, machine: [0; 16], id: Vec::new() }),
+            Some(hello) => Some(Self { hello, machine: [0; 16], gpu: [0; 32], id: Vec::new() }),
             None => postcard::from_bytes(bytes).ok(),
         }
     }
@@ -118,19 +139,6 @@ fn compare(all: &[Introduction]) -> Result<()> {
     }
 }
 
-fn ranks_of_machine(all: &[Introduction], rank: usize) -> Result<Range<usize>> {
-    let machines: Vec<_> = all.chunk_by(|a, b| a.machine == b.machine).collect();
-    let (each, mut seen) = (machines[0].len(), HashSet::new());
-    match machines.iter().find(|ranks| ranks.len() != each || !seen.insert(ranks[0].machine)) {
-        Some(ranks) => Err(Error::invalid(
-            "the placement",
-            format!("uneven or scattered from rank {} on", ranks[0].hello.rank),
-            format!("{each} consecutive ranks on each machine, as on that of rank 0"),
-        )),
-        None => Ok(rank / each * each..rank / each * each + each),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::collection::vec;
@@ -140,7 +148,7 @@ mod tests {
 
     fn introduction(rank: usize, settings: Vec<(String, String)>, byte: u8) -> Introduction {
         let hello = Hello::new(rank, 1 << 15, 0..1 << 15, settings);
-        Introduction { hello, machine: [byte; 16], id: vec![!byte; 128] }
+        Introduction { hello, machine: [byte; 16], gpu: [byte; 32], id: vec![!byte; 128] }
     }
 
     proptest! {

@@ -60,6 +60,23 @@ impl Job {
         self.local_rank
     }
 
+    /// Whether the innermost launcher that tells has put the ranks on several machines.
+    #[cfg_attr(
+        not(feature = "c-interface"),
+        expect(dead_code, reason = "only the C interface needs it")
+    )]
+    pub(crate) fn spans_machines(lookup: Lookup<'_>) -> bool {
+        let number = |names| Variables(lookup).first(names)?.1.trim().parse::<usize>().ok();
+        let tells = |launcher: &Launcher| {
+            number(launcher.rank)?;
+            let by_ranks = number(launcher.world).zip(number(launcher.local_world));
+            by_ranks
+                .map(|(world, here)| here < world)
+                .or(number(launcher.machines).map(|count| count > 1))
+        };
+        [TORCHRUN, OPEN_MPI, HYDRA, SRUN].iter().find_map(tells).unwrap_or(false)
+    }
+
     /// The job's name, which is the same on all its ranks.
     pub(super) fn name(&self) -> Result<[u8; 32]> {
         match self.is_one_machine {

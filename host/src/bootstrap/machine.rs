@@ -29,6 +29,11 @@ pub(crate) fn machine() -> Result<[u8; 16]> {
     Ok(std::array::from_fn(|i| hash[i]))
 }
 
+/// Equal for ranks that NCCL takes to be on one GPU. It tells hosts apart by `NCCL_HOSTID` too.
+pub(super) fn gpu_for_nccl(machine: &[u8; 16], uuid: &[u8; 16]) -> [u8; 32] {
+    digest(&[machine, uuid, &env::var_os("NCCL_HOSTID").unwrap_or_default().into_vec()])
+}
+
 /// What splits one machine into several. Unset is the same as empty.
 pub(super) fn host_id() -> Vec<u8> {
     env::var_os("RANKFOLD_HOSTID").unwrap_or_default().into_vec()

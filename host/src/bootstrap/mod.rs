@@ -7,7 +7,7 @@
 //! | [`InProcess`] | one, with all ranks | with the group |
 //! | [`UnixBootstrap`] | each rank of a machine | with the group |
 //! | [`CallerBarrier`] | each rank over a mapping | with the group |
-//! | [`CallerAllGather`] | each rank of all machines | for the set-up |
+//! | [`CallerAllGather`] | each rank of all machines | for the set-up, in which NCCL may stand in for the caller |
 
 mod agree;
 mod caller;
@@ -27,12 +27,13 @@ use std::time::Duration;
 use rankfold_kernels::protocol::device_comm::MAX_WORLD;
 
 pub(crate) use agree::{StepError, agree, agree_with_fd};
-pub(crate) use caller::{CallerAllGather, CallerBarrier};
+pub(crate) use caller::{CallerAllGather, CallerBarrier, Machines};
 pub(crate) use hello::Hello;
 pub use id::Id;
 pub(crate) use in_process::InProcess;
 pub use job::Job;
 pub(crate) use liveness::Liveness;
+pub(crate) use machine::machine;
 pub(crate) use unix::{Key, UnixBootstrap};
 
 use crate::{Error, Result};

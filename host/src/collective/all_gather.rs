@@ -10,7 +10,7 @@ use super::{Call, Collective, Kind, Launcher, Rank, Signature, broadcast};
 use crate::Result;
 use crate::plan::{Plan, Protocol, Topology, lamport};
 use crate::runtime::Region;
-use crate::transport::InterNode;
+use crate::transport::{InterNode, Scope};
 
 /// The most of NCCL's calls in one group.
 const MAX_STEPS: usize = 256;
@@ -86,14 +86,14 @@ unsafe fn across_nodes(
     input: Region<'_>,
     output: Region<'_>,
 ) -> Result<()> {
-    let (bytes, node_bytes) = (input.bytes, nodes.ranks_per_node * input.bytes);
+    let (bytes, node_bytes) = (input.bytes, nodes.position.ranks_per_node * input.bytes);
     let of_node = |node| output.part(node * node_bytes, node_bytes);
     let of_rail = |node| of_node(node).part(nodes.local_rank() * bytes, bytes);
     let from = |root| broadcast::rail_step(input, of_rail(root), root);
     let steps: Vec<_> = (0..nodes.nodes()).filter(|_| bytes > 0).map(from).collect();
     // SAFETY: each step reads the input and writes a part of the output, as each gather does.
     unsafe {
-        steps.chunks(MAX_STEPS).try_for_each(|steps| on.on_rail(nodes, steps))?;
+        steps.chunks(MAX_STEPS).try_for_each(|steps| on.on_network(nodes, Scope::Rail, steps))?;
         (0..nodes.nodes()).try_for_each(|node| within_node(on, of_rail(node), of_node(node)))
     }
 }

@@ -13,11 +13,11 @@ use super::two_shot::TwoShot;
 use super::{
     Call, Collective, Kind, Launcher, Rank, Signature, all_gather, broadcast, reduce_scatter,
 };
-use crate::backend::network::{Step, StepKind};
+use crate::backend::network::{Operator, StepKind};
 use crate::plan::channels::{self, Traffic};
 use crate::plan::{AllReduceRequest, Pattern, Plan, Protocol, Registered, Topology, lamport};
-use crate::runtime::{DataType, Region};
-use crate::transport::InterNode;
+use crate::runtime::Region;
+use crate::transport::{InterNode, Scope, typed_step};
 use crate::{Reduction, Result};
 
 pub(crate) struct AllReduce(pub Reduction);
@@ -33,7 +33,8 @@ impl Collective for AllReduce {
     }
 
     fn signature(&self, rank: &Rank, call: &Call<'_>, plan: Plan) -> Signature {
-        let is_auto = call.element.as_float().is_some_and(|dtype| self.0.is_auto(dtype));
+        let is_auto = call.factor.is_some()
+            || call.element.as_float().is_none_or(|dtype| self.0.is_auto(dtype));
         let is_plan_shared = !is_auto || rank.inter_node().is_none();
         let mut signature = Signature::new(Kind::AllReduce, call, plan);
         if let Protocol::ZeroCopy { .. } = plan.protocol {
@@ -102,16 +103,12 @@ impl AllReduce {
     ) -> Result<()> {
         const PACK: usize = Pack::BYTES as usize;
         let (Operands { input, output, dtype, op, .. }, place) = (all, nodes.local_rank());
-        let part = output.bytes / nodes.ranks_per_node / PACK * PACK;
-        let even = part * nodes.ranks_per_node;
+        let part = output.bytes / nodes.position.ranks_per_node / PACK * PACK;
+        let even = part * nodes.position.ranks_per_node;
         let (own, rest) = (output.part(place * part, part), output.part(even, output.bytes - even));
-        let step = |Region { address, bytes, .. }| Step {
-            kind: StepKind::AllReduce(op),
-            input: address,
-            output: address,
-            len: bytes / dtype.bytes(),
-            data_type: DataType::from(dtype).nccl_code(),
-        };
+        let kind = StepKind::AllReduce(Operator::Plain(op));
+        let step =
+            |Region { address, bytes, .. }| typed_step(kind, address, address, bytes, dtype.into());
         let carried = [own].into_iter().chain((place == 0).then_some(rest));
         let steps: Vec<_> = carried.filter(|region| region.bytes > 0).map(step).collect();
         // SAFETY: every launch and step is on matching parts of the input and the output.
@@ -126,9 +123,7 @@ impl AllReduce {
             let plan =
                 self.request(on.rank, on.topology, unscattered).plan(rules, &rules.all_reduce)?;
             within_node(on, unscattered, plan)?;
-            if !steps.is_empty() {
-                on.on_rail(nodes, &steps)?;
-            }
+            on.on_network(nodes, Scope::Rail, &steps)?;
             all_gather::within_node(on, own, output.part(0, even))?;
             broadcast::within_node(on, rest, rest, 0)
         }

@@ -8,7 +8,7 @@ use rankfold_kernels::span::Span;
 use rankfold_kernels::{Global, Pack, catalog};
 
 use super::all_gather::plan_of_part;
-use super::{Call, Collective, Kind, Launcher, Rank, Signature};
+use super::{Call, Collective, Kind, Launcher, Rank, Signature, by_network};
 use crate::plan::channels::{self, Traffic};
 use crate::plan::{Pattern, Plan, Protocol, lamport};
 use crate::runtime::Region;
@@ -25,7 +25,7 @@ pub(crate) enum AllToAll {
 impl Collective for AllToAll {
     fn plan(&self, rank: &Rank, call: &Call<'_>) -> Result<Plan> {
         let (input, output) = (("input", call.input), ("output", call.output));
-        rank.expect_one_machine("for an all-to-all, a gather or a scatter")?;
+        rank.expect_world("for an all-to-all, a gather or a scatter")?;
         let (root, part, whole) = match *self {
             Self::Gather { root } => (root, input, output),
             Self::Scatter { root } => (root, output, input),
@@ -38,6 +38,15 @@ impl Collective for AllToAll {
                         format!("{len} values long"),
                         format!("equal parts for {world} ranks"),
                     ));
+                }
+                if rank.inter_node().is_some() {
+                    // One in place takes other steps there, so the ranks must agree on that.
+                    let is_in_place = len > 0 && call.input.is(call.output);
+                    return Ok(Pattern::OneShot.by(if is_in_place {
+                        Protocol::Push
+                    } else {
+                        Protocol::Pull
+                    }));
                 }
                 return Ok(plan_of_part(rank, call.topology(rank), self.part_bytes(rank, call)));
             }
@@ -63,6 +72,7 @@ impl Collective for AllToAll {
         Signature {
             len: call.element.len_of(self.part_bytes(rank, call)),
             root,
+            is_plan_shared: root.is_none() && rank.inter_node().is_some(),
             ..Signature::new(kind, call, plan)
         }
     }
@@ -73,6 +83,12 @@ impl Collective for AllToAll {
         let (kernels, packs) = (&on.rank.kernels, part_bytes.div_ceil(Pack::BYTES));
         if packs == 0 {
             return Ok(());
+        }
+        if let Some(nodes) = on.rank.inter_node() {
+            // SAFETY: planning has checked the regions and the root.
+            return unsafe {
+                by_network::exchange_parts(on, nodes, *self, call, part_bytes as usize)
+            };
         }
         if plan.protocol == Protocol::Lamport {
             let is_whole =

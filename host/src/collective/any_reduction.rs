@@ -11,7 +11,8 @@ use rankfold_kernels::{Global, Pack, catalog};
 
 use super::operands::Operands;
 use super::two_shot::TwoShot;
-use super::{Call, Launcher, Rank};
+use super::{Call, Launcher, Rank, by_network};
+use crate::backend::network::StepKind;
 use crate::plan::channels::{self, Traffic};
 use crate::plan::{Pattern, Plan, Protocol, lamport};
 use crate::runtime::UntypedFactor;
@@ -32,7 +33,7 @@ impl AnyReduction {
         if call.factor.is_none() && call.element.as_float().is_some() {
             return Ok(None);
         }
-        Ok(Some(Self { number: call.element.number()?, op: op.on_device() }))
+        Ok(Some(Self { number: call.element.listed()?.number(), op: op.on_device() }))
     }
 
     /// That of the table's largest all-reduces, if it goes over channels.
@@ -44,11 +45,8 @@ impl AnyReduction {
     }
 
     pub fn check(self, rank: &Rank, call: &Call<'_>) -> Result<()> {
-        let Some(factor) = call.factor else {
-            return rank.expect_one_machine("to reduce any type but f32, f16 and bf16");
-        };
-        rank.expect_one_machine("for a pre-multiplied sum")?;
-        let Some(factor) = factor.region() else { return Ok(()) };
+        rank.expect_world("for a pre-multiplied sum, or to reduce any type but f32, f16 and bf16")?;
+        let Some(factor) = call.factor.and_then(UntypedFactor::region) else { return Ok(()) };
         rank.queue().expect_same("factor", factor.queue)?;
         if factor.overlaps(call.output) {
             return Err(Error::Overlap { first: "factor", second: "output" });
@@ -71,7 +69,7 @@ impl AnyReduction {
         })
     }
 
-    /// With a `root`, the other ranks' output is empty.
+    /// With a `root`, the group is on one machine, and the other ranks' output is empty.
     ///
     /// # Safety
     /// The call has passed its checks, and `plan` is its own.
@@ -85,6 +83,10 @@ impl AnyReduction {
         let (Self { number, op }, input, output) = (self, call.input.span(), call.output.span());
         if input.bytes == 0 {
             return Ok(());
+        }
+        if let Some(nodes) = on.rank.inter_node() {
+            // SAFETY: the caller has the same duties.
+            return unsafe { by_network::reduce(on, nodes, call, op, StepKind::AllReduce) };
         }
         if plan != ONE_SHOT {
             let traffic = TwoShot::traffic_of_all_reduce(on, call.input.bytes);
@@ -124,6 +126,12 @@ impl AnyReduction {
         let bytes = call.output.bytes;
         if bytes == 0 {
             return Ok(());
+        }
+        if let Some(nodes) = on.rank.inter_node() {
+            // SAFETY: the caller has the same duties.
+            return unsafe {
+                by_network::reduce(on, nodes, call, self.op, StepKind::ReduceScatter)
+            };
         }
         let cut = |traffic| {
             TwoShot::reduce_scatter(on, self.operands(call), plan.protocol, traffic, bytes as u64)

@@ -9,7 +9,8 @@ use super::{Call, Collective, Kind, Launcher, Rank, Signature};
 use crate::Result;
 use crate::backend::network::{Step, StepKind};
 use crate::plan::{Pattern, Plan, Protocol, Topology, lamport};
-use crate::runtime::{DataType, Region};
+use crate::runtime::Region;
+use crate::transport::Scope;
 
 pub(crate) struct Broadcast {
     pub root: usize,
@@ -35,9 +36,9 @@ impl Collective for Broadcast {
                 return within_node(on, input, output, root as u32);
             };
             let (root_node, local_root) =
-                (root / nodes.ranks_per_node, root % nodes.ranks_per_node);
+                (root / nodes.position.ranks_per_node, root % nodes.position.ranks_per_node);
             if output.bytes > 0 && local_root == nodes.local_rank() {
-                on.on_rail(nodes, &[rail_step(input, output, root_node)])?;
+                on.on_network(nodes, Scope::Rail, &[rail_step(input, output, root_node)])?;
             }
             within_node(on, output, output, local_root as u32)
         }
@@ -90,6 +91,5 @@ fn plan(rank: &Rank, topology: Topology, bytes: usize) -> Plan {
 
 /// NCCL's broadcast from the machine `root`.
 pub(super) fn rail_step(input: Region<'_>, output: Region<'_>, root: usize) -> Step {
-    let (kind, data_type) = (StepKind::Broadcast { root }, DataType::U8.nccl_code());
-    Step { kind, input: input.address, output: output.address, len: output.bytes, data_type }
+    Step::of_bytes(StepKind::Broadcast(root), input.address, output.address, output.bytes)
 }

@@ -15,7 +15,7 @@ use crate::backend::network::Step;
 use crate::plan::channels::Traffic;
 use crate::plan::{Budget, Topology, shared_gpu};
 use crate::runtime::LockedQueue;
-use crate::transport::InterNode;
+use crate::transport::{InterNode, Scope, Transfer};
 use crate::{Result, Shape};
 
 /// A rank with its queue locked, so that a call's launches follow each other.
@@ -135,13 +135,41 @@ impl<'a> Launcher<'a> {
         DeviceComm { call, ..self.rank.device_comm }
     }
 
-    /// Enqueues NCCL's `steps`.
+    /// Enqueues NCCL's `steps`, if there are any. All ranks of the `scope` have some, or none has.
     ///
     /// # Safety
-    /// `nodes` is this rank's, and the steps stay within the call's buffers and its scratch.
-    pub(super) unsafe fn on_rail(&self, nodes: &InterNode, steps: &[Step]) -> Result<()> {
+    /// `nodes` is this rank's and has that scope, and the steps stay within the call's buffers and its
+    /// scratch.
+    pub(super) unsafe fn on_network(
+        &self,
+        nodes: &InterNode,
+        scope: Scope,
+        steps: &[Step],
+    ) -> Result<()> {
+        if steps.is_empty() {
+            return Ok(());
+        }
         // SAFETY: the caller has the same duties.
-        unsafe { nodes.enqueue(&self.queue, self.rank.device_comm, steps) }
+        unsafe { nodes.enqueue(&self.queue, self.rank.device_comm, scope, steps) }
+    }
+
+    /// Enqueues sends and receives across machines.
+    ///
+    /// # Safety
+    /// As for [`InterNode::transfer`], and `nodes` is this rank's.
+    pub(super) unsafe fn transfer(
+        &self,
+        nodes: &InterNode,
+        transfers: &[Transfer<'_>],
+    ) -> Result<()> {
+        let is_collective = self.call.compares != 0;
+        // SAFETY: the caller has the same duties.
+        unsafe {
+            let outcome =
+                nodes.transfer(&self.queue, self.rank.device_comm, transfers, is_collective);
+            // A failure traps in this launch, with which a collective ends anyway.
+            if is_collective { outcome } else { outcome.and(self.agree(Global::new(0))) }
+        }
     }
 
     /// Enqueues a launch with no data blocks.

@@ -7,6 +7,7 @@ mod all_to_all;
 mod any_reduction;
 mod barrier;
 mod broadcast;
+mod by_network;
 mod kernels;
 mod launcher;
 pub(crate) mod norm;
@@ -52,6 +53,8 @@ pub(crate) struct Call<'a> {
     pub context: u32,
     /// A limit beside the group's, which `context` covers.
     pub max_blocks: u32,
+    /// Whether a failure leaves the output as it is, because that is only read.
+    pub keeps_output: bool,
     /// The caller's work between the two halves of a split call.
     pub between: Option<&'a dyn Fn()>,
 }
@@ -112,6 +115,7 @@ impl<'a> Call<'a> {
             factor: None,
             context: 0,
             max_blocks: u32::MAX,
+            keeps_output: false,
             between: None,
         }
     }

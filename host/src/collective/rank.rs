@@ -32,11 +32,11 @@ pub(crate) struct Rank {
 impl Rank {
     /// In the whole world.
     pub fn number(&self) -> usize {
-        self.inter_node().map_or(self.device_comm.rank as usize, |nodes| nodes.rank)
+        self.inter_node().map_or(self.device_comm.rank as usize, |nodes| nodes.position.rank)
     }
 
     pub fn world_size(&self) -> usize {
-        self.inter_node().map_or(self.topology.world as usize, |nodes| nodes.world)
+        self.inter_node().map_or(self.topology.world as usize, |nodes| nodes.position.world)
     }
 
     #[inline]
@@ -50,6 +50,12 @@ impl Rank {
             return Ok(());
         }
         Err(Error::invalid(argument, number, format!("below {}", self.world_size())))
+    }
+
+    /// For what crosses machines in one step of all ranks.
+    #[inline]
+    pub fn expect_world(&self, purpose: &str) -> Result<()> {
+        self.inter_node().map_or(Ok(()), |nodes| nodes.expect_world(purpose))
     }
 
     /// For what cannot cross machines.

@@ -2,7 +2,8 @@
 
 use super::any_reduction::AnyReduction;
 use super::operands::Operands;
-use super::{Call, Collective, Kind, Launcher, Rank, Signature, all_reduce};
+use super::{Call, Collective, Kind, Launcher, Rank, Signature, all_reduce, by_network};
+use crate::backend::network::StepKind;
 use crate::plan::Plan;
 use crate::{Op, Result};
 
@@ -15,7 +16,7 @@ pub(crate) struct Reduce {
 impl Collective for Reduce {
     fn plan(&self, rank: &Rank, call: &Call<'_>) -> Result<Plan> {
         rank.check_rank("root", self.root)?;
-        rank.expect_one_machine("for a reduce")?;
+        rank.expect_world("for a reduce")?;
         match rank.number() == self.root {
             true => call.check_pair(rank)?,
             false => rank.queue().expect_same("input", call.input.queue)?,
@@ -43,6 +44,10 @@ impl Collective for Reduce {
         let root = Some(self.root as u32);
         // SAFETY: planning has checked the regions and the root.
         unsafe {
+            if let Some(nodes) = on.rank.inter_node() {
+                let kind = |operator| StepKind::Reduce(operator, self.root);
+                return by_network::reduce(on, nodes, call, self.op.on_device(), kind);
+            }
             match AnyReduction::of(call, self.op)? {
                 Some(any) => any.all_reduce(on, call, plan, root),
                 None => all_reduce::within_node(

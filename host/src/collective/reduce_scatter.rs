@@ -8,10 +8,9 @@ use super::any_reduction::AnyReduction;
 use super::operands::Operands;
 use super::two_shot::TwoShot;
 use super::{Call, Collective, Kind, Launcher, Rank, Signature};
-use crate::backend::network::{Step, StepKind};
+use crate::backend::network::{Operator, StepKind};
 use crate::plan::{Pattern, Plan, Protocol, lamport};
-use crate::runtime::DataType;
-use crate::transport::{InterNode, SCRATCH_BYTES};
+use crate::transport::{InterNode, SCRATCH_BYTES, Scope, typed_step};
 use crate::{Op, Result};
 
 pub(crate) struct ReduceScatter(pub Op);
@@ -83,17 +82,13 @@ pub(super) unsafe fn within_node(
 unsafe fn across_nodes(on: &Launcher<'_>, nodes: &InterNode, operands: Operands<'_>) -> Result<()> {
     const PACK: usize = Pack::BYTES as usize;
     let Operands { input, output, dtype, op, .. } = operands;
-    let (part, each, scratch) = (output.bytes, nodes.ranks_per_node, nodes.scratch());
+    let (part, each, scratch) = (output.bytes, nodes.position.ranks_per_node, nodes.scratch());
     let chunk = SCRATCH_BYTES / nodes.nodes() / PACK * PACK;
     for offset in (0..part).step_by(chunk) {
         let bytes = chunk.min(part - offset);
-        let step = Step {
-            kind: StepKind::ReduceScatter(op),
-            input: scratch.address,
-            output: output.part(offset, bytes).address,
-            len: bytes / dtype.bytes(),
-            data_type: DataType::from(dtype).nccl_code(),
-        };
+        let (kind, result) =
+            (StepKind::ReduceScatter(Operator::Plain(op)), output.part(offset, bytes));
+        let step = typed_step(kind, scratch.address, result.address, bytes, dtype.into());
         // SAFETY: `part` checks each range. The scratch holds a chunk for each machine.
         unsafe {
             for node in 0..nodes.nodes() {
@@ -101,7 +96,7 @@ unsafe fn across_nodes(on: &Launcher<'_>, nodes: &InterNode, operands: Operands<
                 let output = scratch.part(node * bytes, bytes);
                 within_node(on, Operands { input, output, ..operands }, part as u64)?;
             }
-            on.on_rail(nodes, &[step])?;
+            on.on_network(nodes, Scope::Rail, &[step])?;
         }
     }
     Ok(())

@@ -12,6 +12,7 @@ use super::kernels::Variant;
 use super::{Call, Collective, Kind, Launcher, Rank, Signature};
 use crate::plan::{Pattern, Plan, Protocol, fifos};
 use crate::runtime::{ElementType, Region, expect_len};
+use crate::transport::Transfer;
 use crate::{Error, Result};
 
 /// One send or one receive.
@@ -193,7 +194,7 @@ impl<'a> SendRecv<'a> {
 
 impl Collective for SendRecv<'_> {
     fn plan(&self, rank: &Rank, _: &Call<'_>) -> Result<Plan> {
-        rank.expect_one_machine("to send or receive")?;
+        rank.expect_world("to send or receive")?;
         if self.messages.len() > MAX_MESSAGES {
             let actual = format!("{} sends and receives", self.messages.len());
             return Err(Error::invalid("the group", actual, format!("at most {MAX_MESSAGES}")));
@@ -229,6 +230,15 @@ impl Collective for SendRecv<'_> {
         // SAFETY: planning has checked the messages, each list has one, and the larger arguments hold
         // two lists for every rank.
         unsafe {
+            if let Some(nodes) = on.rank.inter_node() {
+                let transfer = |&Message { region, element, peer, is_send }| Transfer {
+                    region,
+                    peer,
+                    is_send,
+                    tag: element.code() << 1 | u32::from(self.is_collective()),
+                };
+                return on.transfer(nodes, &Vec::from_iter(self.messages.iter().map(transfer)));
+            }
             match self.messages.len() {
                 0 => Ok(()),
                 1..=send_recv::FEW => {

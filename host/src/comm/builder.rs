@@ -34,6 +34,7 @@ pub struct CommunicatorBuilder {
     pub(super) multicast: bool,
     pub(super) max_blocks: usize,
     pub(super) trap_on_failure: bool,
+    pub(super) trap_delay: Duration,
     pub(super) link: Option<Link>,
     pub(super) tuning: Tuning,
     pub(super) nccl_library: Option<std::path::PathBuf>,
@@ -53,6 +54,7 @@ impl Default for CommunicatorBuilder {
             multicast: false,
             max_blocks: usize::MAX,
             trap_on_failure: true,
+            trap_delay: Duration::ZERO,
             link: None,
             nccl_library: None,
             tuning: Tuning::default(),
@@ -90,6 +92,12 @@ impl CommunicatorBuilder {
     /// or `Comm::check`, before you use any result.
     pub fn trap_on_failure(self, trap_on_failure: bool) -> Self {
         Self { trap_on_failure, ..self }
+    }
+
+    /// How long a call that has failed holds its stream before it traps, which is not at all unless set.
+    /// A watchdog that [aborts](crate::AbortHandle) the rank within that time keeps the CUDA context.
+    pub fn trap_delay(self, trap_delay: Duration) -> Self {
+        Self { trap_delay, ..self }
     }
 
     /// The NCCL that joins several machines. Unless set, the system's loader finds `libnccl.so.2`.

@@ -6,17 +6,11 @@ use std::sync::{Arc, Mutex};
 
 use super::connect::{Memory, Setup, run_rank_setup, run_setup};
 use super::probe;
-use crate::backend::network;
-use crate::bootstrap::{
-    CallerAllGather, CallerBarrier, Hello, InProcess, Key, UnixBootstrap, check_world,
-};
+use crate::bootstrap::{CallerBarrier, Hello, InProcess, Key, UnixBootstrap, check_world};
 use crate::log::log;
 use crate::{
     Communicator, CommunicatorBuilder, Device, Error, Id, Job, Link, Mapping, Queue, Result,
 };
-
-/// The most ranks on all machines together. A cause on the device has 16 bits for a rank.
-const MAX_WORLD_SIZE: usize = 1 << 15;
 
 impl CommunicatorBuilder {
     /// Makes a group with one rank for each of `devices`, each on a new queue.
@@ -85,11 +79,13 @@ impl CommunicatorBuilder {
         })
     }
 
-    /// Makes `rank` of a group of `world_size` on one machine. Each of the others makes the same
+    /// Makes `rank` of a group of `world_size`. Each of the others makes the same
     /// call with the same `id`, in a process or thread of its own. It waits for all of them.
     ///
     /// Only a holder of the id can join, and nothing listens on the network. Once a group has
     /// formed, its id can form another. Ranks whose settings or versions differ all get an error.
+    ///
+    /// The ranks are on one machine, unless the id is [for several](Id::for_machines).
     ///
     /// ```
     /// use rankfold::{Communicator, Device, Id, Op, Queue};
@@ -114,7 +110,10 @@ impl CommunicatorBuilder {
         world_size: usize,
         id: &Id,
     ) -> Result<Communicator> {
-        run_rank_setup(|| self.join_machine(queue, Key::Id(id), rank, world_size, 0..world_size))
+        run_rank_setup(|| match id.network_id(queue.device().is_emulated())? {
+            Some(id) => self.join_by_network(queue, rank, world_size, id),
+            None => self.join_machine(queue, Key::Id(id), rank, world_size, 0..world_size),
+        })
     }
 
     /// [`join`](Self::join) for processes that `torchrun`, `mpirun` or `srun` started on one
@@ -125,14 +124,14 @@ impl CommunicatorBuilder {
     }
 
     /// Makes `rank` of a group of `world_size`, whose ranks reach each other through a channel of
-    /// your own, such as MPI. This is the one way to join ranks on several machines.
+    /// your own, such as MPI. They may be on several machines.
     ///
     /// `all_gather` gets 1024 bytes, and returns those of all ranks, back to back in rank order. It
     /// is called once on one machine and three times on several, and should fail rather than wait
     /// for ever. It carries the secrets that let a process join.
     ///
-    /// Several machines need the feature `nccl`. Each holds the same number of consecutive ranks,
-    /// up to 64, and there are up to 32,768 in all. Their sums are rounded on each machine and then
+    /// Several machines need the feature `nccl`. Each holds up to 64 ranks, and there are up to 32,768
+    /// in all. Unless each has equally many consecutive ones, NCCL carries all of their data. Their sums are rounded on each machine and then
     /// added in NCCL's order. All ranks still get the same bits, but not those of one machine. Such
     /// a group cannot be [reset](Communicator::reset): drop it and join again. Its drop waits up to
     /// five seconds for pending work.
@@ -147,39 +146,15 @@ impl CommunicatorBuilder {
         world_size: usize,
         mut all_gather: impl FnMut(&[u8]) -> Result<Vec<u8>, E>,
     ) -> Result<Communicator> {
-        run_rank_setup(|| {
-            let world = world_size;
-            if !(1..=MAX_WORLD_SIZE).contains(&world) {
-                return Err(Error::invalid(
-                    "world_size",
-                    world,
-                    format!("from 1 to {MAX_WORLD_SIZE}"),
-                ));
-            }
-            let all_gather = |bytes: &[u8]| {
-                all_gather(bytes).map_err(|error| Error::AllGather { cause: error.to_string() })
-            };
-            let everyone = CallerAllGather::new(all_gather, world);
-            let hello = self.hello(queue, rank, world, 0..world).map(|mut hello| {
-                hello
-                    .settings
-                    .push(("the feature nccl".into(), cfg!(feature = "nccl").to_string()));
-                hello
-            });
-            let (here, id) = everyone.find_machine(hello)?;
-            if here.len() == world {
-                return self.join_machine(queue, Key::Id(&id), rank, world, here);
-            }
-            network::check_built_in()?;
-            let layout = (rank, world, here.len());
-            let comm = self.join_machine(queue, Key::Id(&id), rank, world, here);
-            super::inter_node::connect(self, queue, &everyone, layout, comm)
-        })
+        let all_gather = |bytes: &[u8]| {
+            all_gather(bytes).map_err(|error| Error::AllGather { cause: error.to_string() })
+        };
+        run_rank_setup(|| self.join_anywhere(queue, rank, world_size, all_gather, None))
     }
 
     /// Joins the ranks `here`, which are those of this machine and are numbered as in the whole
     /// world.
-    fn join_machine(
+    pub(super) fn join_machine(
         &self,
         queue: &Queue,
         key: Key<'_>,
@@ -202,7 +177,13 @@ impl CommunicatorBuilder {
     }
 
     /// It holds the settings that must be the same on every rank.
-    fn hello(&self, queue: &Queue, rank: usize, world: usize, here: Range<usize>) -> Result<Hello> {
+    pub(super) fn hello(
+        &self,
+        queue: &Queue,
+        rank: usize,
+        world: usize,
+        here: Range<usize>,
+    ) -> Result<Hello> {
         if rank >= world {
             return Err(Error::invalid("rank", rank, format!("below {world}")));
         }

@@ -19,6 +19,7 @@ pub use abort::AbortHandle;
 pub use builder::CommunicatorBuilder;
 use bytemuck::Pod;
 
+use crate::backend::network;
 use crate::collective::{Rank, norm};
 use crate::log::log;
 use crate::plan::{Placement, shared_gpu};
@@ -147,7 +148,9 @@ impl Communicator {
         if queue == self.queue() {
             return Ok(());
         }
-        self.rank.expect_one_machine("to move to another queue")?;
+        if self.rank.inter_node().is_some() {
+            network::check_stream(queue.stream())?;
+        }
         self.check_companion("queue", queue)?;
         if queue.stream().is_lent() && self.rank.member.workspace().activity.order.is_none() {
             let expected = "one of rankfold's own, as the rank was made on";
@@ -284,7 +287,7 @@ impl Communicator {
     /// Only a trap reaches a caller who waits for the queue's stream without rankfold.
     fn trap_if_lent(&self, queue: &Queue) {
         if self.settings.trap_on_failure && queue.stream().is_lent() {
-            self.status().trap_on_failure();
+            self.status().trap_on_failure(self.settings.trap_delay);
         }
     }
 }

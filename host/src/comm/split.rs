@@ -2,14 +2,16 @@
 
 use std::collections::BTreeMap;
 
+use bytemuck::Pod;
+
+use crate::bootstrap::machine;
 use crate::collective::{AllGather, Call};
 use crate::log::log;
 use crate::runtime::expect_len;
 use crate::{Communicator, CommunicatorBuilder, Error, Id, Queue, Result, View};
 
-/// What each rank tells the others: its colour or -1, its key, and an id for the part that it may be
-/// the first of.
-type Choice = [i64; 18];
+/// What each rank tells the others: its colour or -1, its key, and its machine.
+type Choice = [i64; 4];
 
 impl Communicator {
     /// Makes a group of each set of ranks that give the same `colour`, with this one's settings. Its
@@ -18,7 +20,8 @@ impl Communicator {
     ///
     /// Every rank calls this, each on its own thread, and waits for all others and for its queue. The
     /// new rank is on the same queue until it is [moved](Self::set_queue). The groups are independent:
-    /// any can fail, be reset or be dropped alone.
+    /// any can fail, be reset or be dropped alone. One with ranks on several machines joins as by
+    /// [`Id::for_machines`].
     ///
     /// ```
     /// use rankfold::{Communicator, Device};
@@ -32,25 +35,43 @@ impl Communicator {
     /// # Ok::<(), rankfold::Error>(())
     /// ```
     pub fn split(&mut self, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
-        self.rank.expect_one_machine("to be split")?;
-        let mut own: Choice = [0; _];
-        (own[0], own[1]) = (colour.map_or(-1, i64::from), key.into());
-        bytemuck::cast_slice_mut(&mut own[2..]).copy_from_slice(&Id::new()?.to_bytes());
-        let (own, all) =
-            (self.queue().upload(&[own])?, self.queue().zeros::<Choice>(self.world_size())?);
-        self.submit(&Call::typed(&AllGather, View::from(&own), View::from(&all)))?;
-        let all = all.to_vec()?;
+        self.split_with(colour, key, &self.settings, self.queue())
+    }
 
+    /// [`split`](Self::split) into a rank with other `settings`, on another `queue` of this one's GPU.
+    pub(crate) fn split_with(
+        &self,
+        colour: Option<u32>,
+        key: i32,
+        settings: &CommunicatorBuilder,
+        queue: &Queue,
+    ) -> Result<Option<Self>> {
+        let [low, high]: [i64; 2] = bytemuck::cast(machine()?);
+        let all =
+            self.gather_on_host::<Choice>([colour.map_or(-1, i64::from), key.into(), low, high])?;
         let choices = all.iter().map(|choice| (choice[0].try_into().ok(), choice[1] as i32));
-        let Some(members) = colour.and_then(|colour| parts(choices).remove(&colour)) else {
-            return Ok(None);
-        };
+        let members = colour.and_then(|colour| parts(choices).remove(&colour)).unwrap_or_default();
+
+        // The first rank of each part makes its id, or else gives zeros.
+        let is_spread = self.rank.inter_node().is_some()
+            && members.iter().any(|&member| all[member][2..] != [low, high]);
+        let own_id = (members.first() == Some(&self.rank())).then(|| match is_spread {
+            false => Id::new(),
+            true if self.queue().device().is_emulated() => Id::for_emulated_machines(),
+            true => Id::for_machines(settings),
+        });
+        let ids =
+            self.gather_on_host(own_id.iter().flatten().next().map_or([0; 128], Id::to_bytes))?;
+        own_id.transpose()?;
+        let Some(&first) = members.first() else { return Ok(None) };
+        if ids[first] == [0; 128] {
+            return Err(Error::PeerFailed { peer: first, cause: "it could not make an id".into() });
+        }
         let rank = members.iter().take_while(|&&member| member != self.rank()).count();
         log!(info, rank = self.rank(), "joining the ranks {members:?} of its group");
-        let id = Id::from_bytes(bytemuck::pod_read_unaligned(bytemuck::cast_slice(
-            &all[members[0]][2..],
-        )));
-        self.settings_of_parts().join(self.queue(), rank, members.len(), &id).map(Some)
+        self.for_parts(settings)
+            .join(queue, rank, members.len(), &Id::from_bytes(ids[first]))
+            .map(Some)
     }
 
     /// [`split`](Self::split) for one thread that holds every rank of a group that was made in one
@@ -82,7 +103,7 @@ impl Communicator {
             let queues: Vec<Queue> =
                 members.iter().map(|&member| ranks[member].queue().clone()).collect();
             for (member, comm) in
-                members.into_iter().zip(ranks[0].settings_of_parts().for_queues(&queues)?)
+                members.into_iter().zip(ranks[0].for_parts(&ranks[0].settings).for_queues(&queues)?)
             {
                 made[member] = Some(comm);
             }
@@ -90,9 +111,16 @@ impl Communicator {
         Ok(made)
     }
 
+    fn gather_on_host<T: Pod>(&self, own: T) -> Result<Vec<T>> {
+        let (own, all) =
+            (self.queue().upload(&[own])?, self.queue().zeros::<T>(self.world_size())?);
+        self.submit(&Call::typed(&AllGather, View::from(&own), View::from(&all)))?;
+        all.to_vec()
+    }
+
     /// Parts that share a GPU must leave each other room, as its ranks do now.
-    fn settings_of_parts(&self) -> CommunicatorBuilder {
-        let mut settings = self.settings.clone();
+    fn for_parts(&self, settings: &CommunicatorBuilder) -> CommunicatorBuilder {
+        let mut settings = settings.clone();
         settings.least_ranks_per_gpu = self.rank.placement.max_ranks_per_gpu;
         settings
     }

@@ -26,11 +26,12 @@ impl Communicator {
         log!(debug, rank = rank.number(), "{signature}");
 
         let signature = signature.pack();
+        let nothing = Region::empty(self.queue());
+        let output = if call.keeps_output { nothing } else { call.output };
         let info = CallInfo {
             signature,
             digest: signature.digest(),
-            outputs: [call.output, kind.second_output().unwrap_or(Region::empty(self.queue()))]
-                .map(Region::span),
+            outputs: [output, kind.second_output().unwrap_or(nothing)].map(Region::span),
             compares: kind.is_collective().into(),
             ..rank.device_comm.call
         };
@@ -66,6 +67,7 @@ impl Communicator {
     ) -> Result<()> {
         let activity = &self.rank.member.workspace().activity;
         let mut latest = activity.lock();
+        latest.calls += 1;
         if activity.order.is_none() {
             latest.continue_on(self.queue())?;
         }

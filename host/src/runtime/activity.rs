@@ -28,6 +28,8 @@ pub(crate) struct Latest {
     named: WeakQueue,
     /// The resets and the split calls under way, during which no graph with its calls is replayed.
     graph_blockers: usize,
+    /// How many have been enqueued or captured.
+    pub calls: u64,
 }
 
 impl Activity {
@@ -51,6 +53,7 @@ impl Activity {
             enqueued: queue.clone(),
             named: queue.downgrade(),
             graph_blockers: 0,
+            calls: 0,
         });
         Arc::new(Self { queue: queue.clone(), order, latest })
     }

@@ -49,7 +49,13 @@ macro_rules! data_types {
                 match self { $(Self::$name => $code,)* }
             }
 
-            const fn number(self) -> NumberType {
+            /// The one with that `ncclDataType_t`.
+            #[doc(hidden)]
+            pub const fn from_nccl_code(code: i32) -> Option<Self> {
+                match code { $($code => Some(Self::$name),)* _ => None }
+            }
+
+            pub(crate) const fn number(self) -> NumberType {
                 match self { $(Self::$name => NumberType::$number,)* }
             }
 
@@ -158,10 +164,10 @@ impl ElementType {
             .ok_or_else(|| Error::invalid("data type", self, "f32, f16 or bf16 in this call"))
     }
 
-    /// The type as the general reductions know it.
-    pub fn number(self) -> Result<NumberType> {
+    /// Its row in the table, which a reduction needs.
+    pub fn listed(self) -> Result<DataType> {
         match self {
-            Self::Listed(listed) => Ok(listed.number()),
+            Self::Listed(listed) => Ok(listed),
             Self::Other { .. } => Err(Error::invalid("data type", self, "a number in a reduction")),
         }
     }

@@ -1,14 +1,15 @@
 //! How a kernel tells the host that it gave up, and the host tells a kernel to.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use rankfold_kernels::protocol::launch::{NO_TRAP, TRAP_NOW, TRAP_WHEN_PRINTED, TRAP_WORD};
+use rankfold_kernels::protocol::launch::{NO_TRAP, TRAP_WORD};
 use rankfold_kernels::protocol::signature::Field;
 use rankfold_kernels::protocol::wait::{
-    ABORTED, ELSEWHERE, LOST, LOST_WORD, MISMATCH, MISMATCH_ELSEWHERE, POINT_TO_POINT, STALLED,
+    ABORTED, ELSEWHERE, LOST, LOST_IN_WORLD, LOST_WORD, MISMATCH, MISMATCH_ELSEWHERE,
+    POINT_TO_POINT, STALLED,
 };
 
 use super::trap;
@@ -18,11 +19,22 @@ use crate::{Device, Error, Result, lock};
 
 const CAUSE_WORD: usize = 0;
 
+/// How long a trap waits for its cause to be printed.
+const PRINT_MS: u32 = 1000;
+
 /// How long a rank waits for another.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Timeouts {
     pub collective: Duration,
     pub point_to_point: Duration,
+}
+
+/// What a failure does, if it traps.
+#[derive(Clone, Copy)]
+struct Trap {
+    /// At least 1.
+    delay_ms: u32,
+    is_printed: bool,
 }
 
 /// One rank's status words. The rank's workspace and its queue share them, so that a failure is
@@ -36,8 +48,10 @@ pub(crate) struct Status {
     /// The number that this machine's first rank has in the whole world.
     first_rank: usize,
     pub timeouts: Timeouts,
-    /// Whether a failure traps. It is locked while the word for that changes.
-    traps: Mutex<bool>,
+    /// It is locked while the word for that changes.
+    trap: Mutex<Option<Trap>>,
+    /// The cause for the first rank of this machine that has left, or 0.
+    loss: AtomicU32,
     /// The group's GPUs, once a call has let the peers write to this rank's buffers.
     writers: OnceLock<Vec<Device>>,
     /// Among ranks that have joined: whether a peer may still run kernels of the group.
@@ -61,7 +75,8 @@ impl Status {
             rank,
             first_rank,
             timeouts,
-            traps: false.into(),
+            trap: Mutex::default(),
+            loss: 0.into(),
             writers: OnceLock::new(),
             peers_remain: Mutex::default(),
             reported: false.into(),
@@ -115,7 +130,11 @@ impl Status {
             }
             ABORTED => return Error::Aborted { rank },
             LOST => return Error::RankLost { rank: peer },
+            LOST_IN_WORLD => return Error::RankLost { rank: number as usize },
             ELSEWHERE => format!("rank {number} has given up"),
+            STALLED if number == POINT_TO_POINT => {
+                format!("NCCL did not finish within {:?}", self.timeouts.point_to_point)
+            }
             STALLED => format!("NCCL did not finish within {timeout:?}"),
             _ => format!("NCCL failed with its code {number}"),
         };
@@ -131,7 +150,7 @@ impl Status {
 
     /// The caller knows of this failure, so it needs no trap.
     pub fn abort(&self) {
-        let _traps = lock(&self.traps);
+        let _trap = lock(&self.trap);
         self.words.set(TRAP_WORD, NO_TRAP);
         self.fail(ABORTED);
     }
@@ -143,37 +162,53 @@ impl Status {
         if self.words.get(LOST_WORD) == 0 {
             self.words.set(LOST_WORD, 1 + peer as u32);
         }
+        self.note_loss(self.first_rank + peer);
+    }
+
+    /// Records that a rank of this machine has left, by its number in the whole world.
+    pub fn note_loss(&self, rank: usize) {
+        _ = self.loss.compare_exchange(0, LOST_IN_WORLD + rank as u32, Relaxed, Relaxed);
+    }
+
+    /// The cause for the first of those.
+    pub fn loss(&self) -> Option<u32> {
+        Some(self.loss.load(Relaxed)).filter(|&cause| cause != 0)
     }
 
     pub fn has_failed(&self) -> bool {
         self.words.get(CAUSE_WORD) != 0
     }
 
-    /// From now on, a launch that fails traps.
-    pub fn trap_on_failure(self: &Arc<Self>) {
-        let mut traps = lock(&self.traps);
-        if !std::mem::replace(&mut *traps, true) {
-            self.words.set(TRAP_WORD, TRAP_WHEN_PRINTED);
-            drop(traps);
+    /// From now on, a launch that fails traps after `delay`, unless the rank is aborted first.
+    pub fn trap_on_failure(self: &Arc<Self>, delay: Duration) {
+        let mut trap = lock(&self.trap);
+        if trap.is_none() {
+            let delay_ms = delay.as_millis().clamp(1, u32::MAX.into()) as u32;
+            *trap = Some(Trap { delay_ms, is_printed: false });
+            self.words.set(TRAP_WORD, delay_ms.max(PRINT_MS));
+            drop(trap);
             trap::watch(self);
         }
     }
 
-    /// If a failure is about to trap, passes it to `print` and then lets it.
-    pub(super) fn announce_trap(&self, print: impl FnOnce(Error)) {
-        let _traps = lock(&self.traps);
-        if self.words.get(TRAP_WORD) == TRAP_WHEN_PRINTED
+    /// If a failure is about to trap, passes it to `print` with its delay, once.
+    pub(super) fn announce_trap(&self, print: impl FnOnce(Error, Duration)) {
+        if let Some(trap) = &mut *lock(&self.trap)
+            && !trap.is_printed
+            && self.words.get(TRAP_WORD) != NO_TRAP
             && let Err(error) = self.check()
         {
-            print(error);
-            self.words.set(TRAP_WORD, TRAP_NOW);
+            print(error, Duration::from_millis(trap.delay_ms.into()));
+            trap.is_printed = true;
+            self.words.set(TRAP_WORD, trap.delay_ms);
         }
     }
 
     pub fn clear(&self) {
-        let traps = lock(&self.traps);
+        let mut trap = lock(&self.trap);
         self.words.set(CAUSE_WORD, 0);
-        self.words.set(TRAP_WORD, if *traps { TRAP_WHEN_PRINTED } else { NO_TRAP });
+        *trap = trap.map(|trap| Trap { is_printed: false, ..trap });
+        self.words.set(TRAP_WORD, trap.map_or(NO_TRAP, |trap| trap.delay_ms.max(PRINT_MS)));
         self.reported.store(false, Relaxed);
         self.resets.fetch_add(1, Relaxed);
     }

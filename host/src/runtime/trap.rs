@@ -38,11 +38,15 @@ fn run() {
             watched.iter().filter_map(Weak::upgrade).collect()
         };
         for status in statuses {
-            status.announce_trap(|error| {
+            status.announce_trap(|error, delay| {
+                let when = match delay > PERIOD {
+                    true => format!("traps in {delay:?} unless its communicator is aborted"),
+                    false => "now traps".into(),
+                };
                 // A closed standard error must not keep the trap from coming.
                 let _ = writeln!(
                     io::stderr(),
-                    "rankfold: {error}. The call now traps, so that every wait in its CUDA context \
+                    "rankfold: {error}. The call {when}, so that every wait in its CUDA context \
                      fails (see `CommunicatorBuilder::trap_on_failure`)."
                 );
             });

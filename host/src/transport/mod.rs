@@ -9,7 +9,9 @@ mod registry;
 mod workspace;
 
 pub(crate) use group::{Group, Member};
-pub(crate) use inter_node::{InterNode, SCRATCH_BYTES};
+pub(crate) use inter_node::{
+    Comms, InterNode, NetworkAllGather, Position, SCRATCH_BYTES, Scope, Transfer, typed_step,
+};
 pub(crate) use layout::Layout;
 pub(crate) use link::enable_peer_access;
 pub use mapping::Mapping;

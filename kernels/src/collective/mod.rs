@@ -8,6 +8,7 @@ pub mod any_one_shot;
 pub mod any_two_shot;
 pub mod broadcast;
 pub mod coded_two_shot;
+pub mod envelope;
 pub mod inter_node;
 pub mod pull;
 pub mod raw_all_to_all;

@@ -24,15 +24,10 @@ use crate::span::Span;
 use crate::unroll::rolled;
 use crate::{Global, Pack, Thread, warp};
 
-/// The word after [`LOST_WORD`](super::wait::LOST_WORD) says whether a failed launch traps, which
-/// fails every later wait in its CUDA context.
+/// The word after [`LOST_WORD`](super::wait::LOST_WORD) has the milliseconds after which a failed
+/// launch traps, which fails every later wait in its CUDA context. The host may change it meanwhile.
 pub const TRAP_WORD: usize = 2;
 pub const NO_TRAP: u32 = 0;
-/// It traps once the host has printed the cause, or after [`PRINT_NS`].
-pub const TRAP_WHEN_PRINTED: u32 = 1;
-pub const TRAP_NOW: u32 = 2;
-
-pub const PRINT_NS: u64 = 1_000_000_000;
 
 /// A hundred times the latency of a store.
 pub const SETTLE_NS: u64 = 100_000;
@@ -195,14 +190,15 @@ pub(crate) unsafe fn poison(t: Thread<'_>, Span { start, bytes }: Span) {
 
 #[inline(always)]
 unsafe fn trap_if_asked(t: Thread<'_>, comm: &DeviceComm) {
-    let deadline = t.clock_ns() + PRINT_NS;
+    let start = t.clock_ns();
     loop {
         // SAFETY: the communicator is live.
         let asked = unsafe { t.load_relaxed(comm.status.at(TRAP_WORD as u64)) };
         if asked == NO_TRAP {
             return;
         }
-        if (asked == TRAP_NOW) | (t.clock_ns() >= deadline) {
+        let deadline = start + u64::from(asked) * 1_000_000;
+        if t.clock_ns() >= deadline {
             return t.trap();
         }
         t.idle(deadline);

@@ -22,12 +22,14 @@ pub const ABORTED: u32 = 2 << 16;
 pub const ELSEWHERE: u32 = 3 << 16;
 /// To this is added a rank on another machine that made another call.
 pub const MISMATCH_ELSEWHERE: u32 = 4 << 16;
-/// The library between the machines took too long.
+/// The library between the machines took too long. [`POINT_TO_POINT`] may be added.
 pub const STALLED: u32 = 5 << 16;
 /// To this is added that library's error code.
 pub const BROKEN: u32 = 6 << 16;
 /// To this is added a rank that has left the group.
 pub const LOST: u32 = 7 << 16;
+/// The same, with the rank's number among those of all machines.
+pub const LOST_IN_WORLD: u32 = 8 << 16;
 
 /// In the word after the status, the host puts 1 + the first peer that has left the group.
 ///

@@ -3,7 +3,6 @@
 pub(crate) mod links;
 mod mapped;
 mod multicast;
-#[cfg(feature = "cuda")]
 pub(crate) mod nodes;
 pub(crate) mod processes;
 mod split;

@@ -8,6 +8,7 @@ use cudarc::driver::{DevicePtr, DevicePtrMut};
 
 use super::stream::{Lent, NOTHING};
 use super::{Comm, NcclError, NcclStatus, NcclType, ReduceOp};
+use crate::api::grouped::On;
 use crate::raw::{self, Message};
 use crate::{Error, Reduction};
 
@@ -164,8 +165,10 @@ impl Comm {
         let (input, _read) = self.stream.read("data", data, len)?;
         // SAFETY: it is lent for `len` elements.
         unsafe {
-            self.shared
-                .message(&self.stream.queue, Message::send(input, len, T::DATA_TYPE, peer))?
+            self.shared.message(
+                On::Queue(&self.stream.queue),
+                Message::send(input, len, T::DATA_TYPE, peer),
+            )?
         };
         Ok(())
     }
@@ -180,8 +183,10 @@ impl Comm {
         let (output, _written) = self.stream.write("buff", buff, len)?;
         // SAFETY: it is lent for `len` elements.
         unsafe {
-            self.shared
-                .message(&self.stream.queue, Message::recv(output, len, T::DATA_TYPE, peer))?
+            self.shared.message(
+                On::Queue(&self.stream.queue),
+                Message::recv(output, len, T::DATA_TYPE, peer),
+            )?
         };
         Ok(NcclStatus::Success)
     }

@@ -9,7 +9,7 @@ use cudarc::driver::{CudaContext, CudaStream};
 use super::siblings::Siblings;
 use super::stream::Stream;
 use super::{Id, NcclError, NcclStatus};
-use crate::api::grouped::{self, SharedRank};
+use crate::api::grouped::{self, On, Origin, SharedRank};
 use crate::{Communicator, CommunicatorBuilder, Error, Job, Queue, Result, lock};
 
 /// A [`Communicator`] on a cudarc stream of a primary context. Threads can share it, and their
@@ -50,7 +50,7 @@ impl Comm {
     }
 
     /// Makes one rank with the default settings. The others make the same call, each in a process
-    /// or thread of its own on this machine. It waits for all of them, or leaves that to the end of
+    /// or thread of its own, on this machine unless the [id](Id::new) is for several. It waits for all of them, or leaves that to the end of
     /// an open [group](super::group_start), in which one thread can make several.
     pub fn from_rank(
         stream: Arc<CudaStream>,
@@ -101,7 +101,7 @@ impl Comm {
         Self::joined(stream, |queue| builder.join_job(queue, job))
     }
 
-    /// [`CommunicatorBuilder::join_through`], which is the way to join several machines.
+    /// [`CommunicatorBuilder::join_through`], for ranks that have a channel of their own.
     pub fn join_through<E: Display>(
         builder: &CommunicatorBuilder,
         stream: Arc<CudaStream>,
@@ -119,7 +119,7 @@ impl Comm {
         self.siblings.add(self.rank, &stream.theirs)?;
         // The streams of earlier handles are kept until they have been seen idle.
         stream.queue.device().retired().sweep();
-        self.shared.call_now(&stream.queue, |_| Ok(()))?;
+        self.shared.call_now(On::Queue(&stream.queue), |_| Ok(()))?;
         Ok(Self {
             stream,
             shared: Arc::clone(&self.shared),
@@ -138,7 +138,8 @@ impl Comm {
             )
             .into());
         }
-        let part = self.shared.call_now(&self.stream.queue, |comm| comm.split(colour, key))?;
+        let part =
+            self.shared.call_now(On::Queue(&self.stream.queue), |comm| comm.split(colour, key))?;
         Ok(part.map(|comm| Self::new(self.stream.clone(), comm, None)))
     }
 
@@ -224,7 +225,7 @@ impl Comm {
         &self,
         call: impl FnOnce(&mut Communicator) -> Result<()> + 'static,
     ) -> Result<NcclStatus, NcclError> {
-        Ok(self.shared.call(&self.stream.queue, call).map(|()| NcclStatus::Success)?)
+        Ok(self.shared.call(On::Queue(&self.stream.queue), call).map(|()| NcclStatus::Success)?)
     }
 
     fn joined(
@@ -240,7 +241,7 @@ impl Comm {
         let (rank, world_size) = (comm.rank(), comm.world_size());
         Self {
             stream,
-            shared: SharedRank::new(comm, siblings.is_some()),
+            shared: SharedRank::new(comm, siblings.map_or(Origin::Alone, |_| Origin::WithSiblings)),
             siblings: siblings.cloned().unwrap_or_default(),
             rank,
             world_size,

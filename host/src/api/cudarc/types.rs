@@ -5,10 +5,11 @@ use std::fmt;
 
 use super::NcclError;
 use super::sys::ncclDataType_t;
+use crate::api::environment;
 use crate::runtime::Tagged;
 use crate::{Op, Reduction};
 
-/// A [`crate::Id`]: the secret by which the ranks of one machine find each other.
+/// A [`crate::Id`]: the secret by which ranks find each other.
 #[derive(Clone, Copy)]
 pub struct Id([c_char; 128]);
 
@@ -39,8 +40,14 @@ impl<T: Tagged + 'static> NcclType for T {}
 
 impl Id {
     /// Makes an id. Any process may, and need not be a rank or stay alive.
+    ///
+    /// With `RANKFOLD_MULTI_NODE=1` it is one [for several machines](crate::Id::for_machines).
     pub fn new() -> Result<Self, NcclError> {
-        Ok(crate::Id::new()?.into())
+        Ok(match environment::switch(environment::MULTI_NODE)? {
+            Some(true) => crate::Id::for_machines(&crate::Communicator::builder())?,
+            _ => crate::Id::new()?,
+        }
+        .into())
     }
 
     /// The id with these bytes. They are checked when a rank joins.

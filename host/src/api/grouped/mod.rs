@@ -3,7 +3,7 @@
 //! At the outermost end, the joins run side by side, then the ranks' other calls are made in turns, and
 //! then each rank's sends and receives as one launch. A collective is put off only if it must be: its
 //! rank has not joined yet, or the thread could fill the driver's launch queue before it comes to the
-//! peers.
+//! peers. Through the C interface, every one is.
 
 #[cfg(test)]
 mod tests;
@@ -13,6 +13,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 
+use crate::backend::network;
 use crate::raw::{self, Message};
 use crate::runtime::{Activity, Status};
 use crate::{Communicator, Error, Queue, Result, lock};
@@ -27,13 +28,29 @@ type Join = Box<dyn FnOnce() -> Result<Communicator> + Send>;
 /// A rank that threads share, and whose join may wait for the end of a group.
 pub(super) struct SharedRank {
     joined: OnceLock<Result<Joined>>,
-    /// Whether one thread made it together with peers, and so may drive those too.
-    has_siblings: bool,
+    origin: Origin,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Origin {
+    Alone,
+    /// One thread made it together with peers, and so may drive those too.
+    WithSiblings,
+    CInterface,
+}
+
+/// Where a call runs.
+#[derive(Clone, PartialEq)]
+pub(super) enum On<Q> {
+    Queue(Q),
+    /// The handle of a stream of the rank's GPU, to which its queue is redirected.
+    Stream(usize),
 }
 
 /// Only `comm` has to be locked.
 pub(super) struct Joined {
     pub comm: Mutex<Communicator>,
+    pub rank_and_world: (usize, usize),
     pub activity: Arc<Activity>,
     pub status: Arc<Status>,
 }
@@ -49,8 +66,10 @@ struct OpenGroup {
 struct RankCalls {
     rank: Arc<SharedRank>,
     enqueued: usize,
-    later: VecDeque<(Queue, Call)>,
-    messages: Option<(Queue, Vec<Message>)>,
+    later: VecDeque<(On<Queue>, Call)>,
+    messages: Vec<Message>,
+    /// Those that the messages name.
+    streams: Vec<On<Queue>>,
 }
 
 thread_local! {
@@ -85,6 +104,29 @@ pub(super) fn end(only: Option<&Arc<SharedRank>>) -> Result<()> {
     outcome
 }
 
+/// Ends this thread's group, and forgets all that was put off.
+pub(super) fn discard() {
+    GROUP.take();
+}
+
+impl On<&Queue> {
+    fn owned(&self) -> On<Queue> {
+        match *self {
+            Self::Queue(queue) => On::Queue(queue.clone()),
+            Self::Stream(handle) => On::Stream(handle),
+        }
+    }
+}
+
+impl On<Queue> {
+    fn borrowed(&self) -> On<&Queue> {
+        match self {
+            Self::Queue(queue) => On::Queue(queue),
+            Self::Stream(handle) => On::Stream(*handle),
+        }
+    }
+}
+
 impl OpenGroup {
     fn finish(&mut self) -> Result<()> {
         let mut outcome = join_together(std::mem::take(&mut self.joins));
@@ -96,27 +138,33 @@ impl OpenGroup {
         let is_open = |calls: &RankCalls| {
             self.levels.iter().flatten().any(|rank| Arc::ptr_eq(rank, &calls.rank))
         };
-        for RankCalls { rank, messages, .. } in self.ranks.extract_if(.., |calls| !is_open(calls)) {
-            let Some((queue, messages)) = messages else { continue };
-            // SAFETY: the callers of `message` vouched for the memory.
-            let sent = rank.call_now(&queue, |comm| unsafe { raw::group(comm, &messages) });
-            outcome = outcome.and(sent);
+        for calls in self.ranks.extract_if(.., |calls| !is_open(calls)) {
+            outcome = outcome.and(calls.send_and_receive());
         }
         outcome
     }
 }
 
 impl SharedRank {
-    pub fn new(comm: Communicator, has_siblings: bool) -> Arc<Self> {
-        Arc::new(Self { joined: Ok(Joined::new(comm)).into(), has_siblings })
+    pub fn new(comm: Communicator, origin: Origin) -> Arc<Self> {
+        Arc::new(Self { joined: Ok(Joined::new(comm)).into(), origin })
+    }
+
+    /// One that is yet to be [given](Self::resolve) its communicator.
+    pub fn pending(origin: Origin) -> Arc<Self> {
+        Arc::new(Self { joined: OnceLock::new(), origin })
+    }
+
+    pub fn resolve(&self, outcome: Result<Communicator>) {
+        _ = self.joined.set(outcome.map(Joined::new));
     }
 
     /// Joins now, or at the end of this thread's group.
     pub fn join(join: impl FnOnce() -> Result<Communicator> + Send + 'static) -> Result<Arc<Self>> {
         if !is_open() {
-            return Ok(Self::new(join()?, false));
+            return Ok(Self::new(join()?, Origin::Alone));
         }
-        let rank = Arc::new(Self { joined: OnceLock::new(), has_siblings: true });
+        let rank = Self::pending(Origin::WithSiblings);
         GROUP.with_borrow_mut(|group| group.joins.push((Arc::clone(&rank), Box::new(join))));
         Ok(rank)
     }
@@ -130,56 +178,69 @@ impl SharedRank {
         joined.as_ref().map_err(Error::clone)
     }
 
-    /// Makes a collective `call` on `queue`, now or at the end of this thread's group.
+    /// Makes a collective `call`, now or at the end of this thread's group.
     #[inline]
     pub fn call(
         self: &Arc<Self>,
-        queue: &Queue,
+        on: On<&Queue>,
         call: impl FnOnce(&mut Communicator) -> Result<()> + 'static,
     ) -> Result<()> {
         let must_wait = |calls: &mut RankCalls| {
             calls.enqueued += 1;
-            !calls.later.is_empty() || self.joined.get().is_none() || calls.enqueued > CALLS_AHEAD
+            let is_behind_another = !calls.later.is_empty() || self.joined.get().is_none();
+            self.origin == Origin::CInterface || is_behind_another || calls.enqueued > CALLS_AHEAD
         };
-        if self.has_siblings && self.in_group(must_wait) == Some(true) {
-            self.in_group(|calls| calls.later.push_back((queue.clone(), Box::new(call))));
+        if self.origin != Origin::Alone && self.in_group(must_wait) == Some(true) {
+            self.in_group(|calls| calls.later.push_back((on.owned(), Box::new(call))));
             return Ok(());
         }
-        self.call_now(queue, call)
+        self.call_now(on, call)
     }
 
-    /// Enqueues a send or a receive on `queue`, now or with the others of this thread's group.
+    /// Enqueues a send or a receive, now or with the others of this thread's group.
     ///
     /// # Safety
     /// As for [`raw::group`], from now on.
-    pub unsafe fn message(self: &Arc<Self>, queue: &Queue, message: Message) -> Result<()> {
+    pub unsafe fn message(self: &Arc<Self>, on: On<&Queue>, message: Message) -> Result<()> {
         let added = self.in_group(|calls| {
-            let (first, messages) =
-                calls.messages.get_or_insert_with(|| (queue.clone(), Vec::new()));
-            if first != queue {
-                return Err(Error::invalid(
-                    "stream",
-                    "another",
-                    "that of the group's other sends and receives",
-                ));
+            if !calls.streams.iter().any(|known| known.borrowed() == on) {
+                calls.streams.push(on.owned());
             }
-            messages.push(message);
-            Ok(())
+            calls.messages.push(message);
         });
         // SAFETY: the caller has the same duties.
-        added
-            .unwrap_or_else(|| self.call_now(queue, |comm| unsafe { raw::group(comm, &[message]) }))
+        added.map_or_else(|| self.call_now(on, |comm| unsafe { raw::group(comm, &[message]) }), Ok)
     }
 
     #[inline]
     pub fn call_now<T>(
         &self,
-        queue: &Queue,
+        on: On<&Queue>,
         call: impl FnOnce(&mut Communicator) -> Result<T>,
     ) -> Result<T> {
+        struct Redirected(Queue);
+
+        impl Drop for Redirected {
+            fn drop(&mut self) {
+                // SAFETY: it was redirected before, under the same lock.
+                unsafe { self.0.stream().redirect(None) };
+            }
+        }
+
         let mut comm = lock(&self.joined()?.comm);
-        comm.set_queue(queue)?;
-        call(&mut comm)
+        match on {
+            On::Queue(queue) => comm.set_queue(queue).and_then(|()| call(&mut comm)),
+            On::Stream(handle) => {
+                let queue = Redirected(comm.queue().clone());
+                // SAFETY: only the C interface names streams, for ranks on queues that it made for that.
+                // Its caller vouches for the handle, and the lock keeps other threads off the queue.
+                unsafe { queue.0.stream().redirect(Some(handle)) };
+                if comm.rank.inter_node().is_some() {
+                    network::check_stream(queue.0.stream())?;
+                }
+                call(&mut comm)
+            }
+        }
     }
 
     /// Works on this rank's calls in this thread's group, if one is open.
@@ -194,7 +255,8 @@ impl SharedRank {
                     rank: Arc::clone(self),
                     enqueued: 0,
                     later: VecDeque::new(),
-                    messages: None,
+                    messages: Vec::new(),
+                    streams: Vec::new(),
                 }),
             }))
         };
@@ -206,16 +268,37 @@ impl Joined {
     fn new(comm: Communicator) -> Self {
         let (activity, status) =
             (Arc::clone(&comm.rank.member.workspace().activity), Arc::clone(comm.status()));
-        Self { comm: Mutex::new(comm), activity, status }
+        Self {
+            rank_and_world: (comm.rank(), comm.world_size()),
+            comm: Mutex::new(comm),
+            activity,
+            status,
+        }
     }
 }
 
 impl RankCalls {
     fn make_next(&mut self) -> Result<()> {
-        let Some((queue, call)) = self.later.pop_front() else { return Ok(()) };
-        self.rank
-            .call_now(&queue, call)
-            .inspect_err(|_| (self.later, self.messages) = Default::default())
+        let Some((on, call)) = self.later.pop_front() else { return Ok(()) };
+        (self.rank.call_now(on.borrowed(), call))
+            .inspect_err(|_| (self.later, self.streams) = Default::default())
+    }
+
+    /// The messages run on the first stream. A rank's calls keep their order, so an empty one on each other
+    /// stream puts them behind its work, and a second one puts its later work behind them.
+    fn send_and_receive(self) -> Result<()> {
+        let Some((first, others)) = self.streams.split_first() else { return Ok(()) };
+        let group = if self.rank.origin == Origin::CInterface {
+            raw::group_with_overlaps
+        } else {
+            raw::group
+        };
+        let make = |on: &On<Queue>, messages| {
+            // SAFETY: the callers of `message` vouched for the memory.
+            self.rank.call_now(on.borrowed(), |comm| unsafe { group(comm, messages) })
+        };
+        let order_others = || others.iter().try_for_each(|on| make(on, &[]));
+        order_others().and_then(|()| make(first, &self.messages)).and_then(|()| order_others())
     }
 }
 
@@ -225,12 +308,8 @@ fn join_together(joins: Vec<(Arc<SharedRank>, Join)>) -> Result<()> {
     thread::scope(|scope| {
         for (rank, (_, join)) in ranks.iter().zip(joins) {
             let thread = thread::Builder::new().name("rankfold-join".into());
-            if let Err(error) =
-                thread.spawn_scoped(scope, || _ = rank.joined.set(join().map(Joined::new)))
-            {
-                _ = rank
-                    .joined
-                    .set(Err(Error::Join { cause: format!("pthread_create failed: {error}") }));
+            if let Err(error) = thread.spawn_scoped(scope, || rank.resolve(join())) {
+                rank.resolve(Err(Error::Join { cause: format!("pthread_create failed: {error}") }));
             }
         }
     });

@@ -27,10 +27,14 @@ fn one_thread_joins_two_ranks_and_makes_their_calls_in_one_group() {
         start(None);
         // SAFETY: the buffer outlives the waits below.
         unsafe {
-            rank.message(&queues[number], Message::recv(at + 8, 1, U32, 1 - number)).unwrap();
-            rank.message(&queues[number], Message::send(at + 4, 1, U32, 1 - number)).unwrap();
-            rank.call(&queues[number], move |comm| raw::all_reduce(comm, at, at, 1, U32, Op::Sum))
+            rank.message(On::Queue(&queues[number]), Message::recv(at + 8, 1, U32, 1 - number))
                 .unwrap();
+            rank.message(On::Queue(&queues[number]), Message::send(at + 4, 1, U32, 1 - number))
+                .unwrap();
+            rank.call(On::Queue(&queues[number]), move |comm| {
+                raw::all_reduce(comm, at, at, 1, U32, Op::Sum)
+            })
+            .unwrap();
         }
         end(None).unwrap();
         rank
@@ -47,7 +51,7 @@ fn no_rank_gets_far_ahead_and_a_failure_ends_only_its_own_calls() {
     let ranks = Communicator::builder().for_queues(&queues).unwrap();
     start(None);
     for (comm, queue) in ranks.into_iter().zip(&queues) {
-        let rank = SharedRank::new(comm, true);
+        let rank = SharedRank::new(comm, Origin::WithSiblings);
         for call in 0..1100 {
             let made = Rc::clone(&made);
             let count = move |comm: &mut Communicator| {
@@ -61,7 +65,7 @@ fn no_rank_gets_far_ahead_and_a_failure_ends_only_its_own_calls() {
                     Ok(())
                 }
             };
-            rank.call(queue, count).unwrap();
+            rank.call(On::Queue(queue), count).unwrap();
         }
     }
     assert!(end(None).unwrap_err().to_string().contains("`root` is 2"));
@@ -75,7 +79,10 @@ fn a_join_that_fails_is_the_error_of_the_end_and_of_every_call() {
     let theirs = queue.clone();
     let rank = SharedRank::join(move || Communicator::builder().join(&theirs, 0, 2, &id)).unwrap();
     assert!(matches!(end(None), Err(Error::BadId { .. })));
-    assert!(matches!(rank.call(&queue, Communicator::barrier), Err(Error::BadId { .. })));
+    assert!(matches!(
+        rank.call(On::Queue(&queue), Communicator::barrier),
+        Err(Error::BadId { .. })
+    ));
 }
 
 /// Their buffers are borrowed no longer than that.
@@ -83,13 +90,18 @@ fn a_join_that_fails_is_the_error_of_the_end_and_of_every_call() {
 fn a_ranks_own_group_sends_at_its_end_while_another_ranks_is_open() {
     let queues = queues();
     let ranks = Communicator::builder().for_queues(&queues).unwrap();
-    let ranks = Vec::from_iter(ranks.into_iter().map(|comm| SharedRank::new(comm, true)));
+    let ranks =
+        Vec::from_iter(ranks.into_iter().map(|comm| SharedRank::new(comm, Origin::WithSiblings)));
     let mut buffers = [0, 1].map(|rank| queues[rank].upload(&[7 * rank as u32]).unwrap());
     ranks.iter().for_each(|rank| start(Some(rank)));
     // SAFETY: the buffers outlive the waits below.
     unsafe {
-        ranks[0].message(&queues[0], Message::recv(buffers[0].address(), 1, U32, 1)).unwrap();
-        ranks[1].message(&queues[1], Message::send(buffers[1].address(), 1, U32, 0)).unwrap();
+        ranks[0]
+            .message(On::Queue(&queues[0]), Message::recv(buffers[0].address(), 1, U32, 1))
+            .unwrap();
+        ranks[1]
+            .message(On::Queue(&queues[1]), Message::send(buffers[1].address(), 1, U32, 0))
+            .unwrap();
     }
     end(Some(&ranks[1])).unwrap();
     buffers[1].write(&[9]).unwrap();

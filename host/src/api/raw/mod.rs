@@ -30,6 +30,8 @@
 mod messages;
 mod premultiplied;
 
+#[cfg(any(test, feature = "cudarc", feature = "c-interface"))]
+pub(crate) use messages::group_with_overlaps;
 pub use messages::{Message, Parts, all_to_all_uneven, group, recv, send};
 pub use premultiplied::{
     Factor, all_reduce_premultiplied, reduce_premultiplied, reduce_scatter_premultiplied,

@@ -4,14 +4,16 @@
 //! An event stands behind the latest call. A graph waits for it before its first call and records
 //! it after its last, in nodes that act at each launch. A plain call always records it, because
 //! nothing can be recorded behind that call any more once a capture has begun. It waits for the
-//! event only while a graph exists, or if the call before it was on another stream.
+//! event only while a graph exists, or if the call before it was on another stream. A
+//! stream that is redirected always waits: the caller may have destroyed its last one, and got the same
+//! handle for a new one.
 
 use std::ffi::c_void;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, LazyLock, Mutex, Weak};
-use std::{ptr, slice, thread};
+use std::{mem, ptr, slice, thread};
 
 use super::bindings::{
     CU_EVENT_DISABLE_TIMING, CU_EVENT_WAIT_EXTERNAL, CU_GRAPH_USER_OBJECT_MOVE,
@@ -49,6 +51,8 @@ pub(super) struct OrderOfCalls {
 
 struct CapturedGraph {
     capture_id: u64,
+    /// That of its latest call.
+    stream: usize,
     /// Lives until the graph and its instances are destroyed, and their launches have ended.
     owned: Weak<Option<KeepAlive>>,
     /// Null before its first call has ended.
@@ -129,6 +133,7 @@ impl OrderOfCalls {
         let (record_node, record_after) = (Handle(ptr::null_mut()), Vec::new());
         Ok(graphs.push_mut(CapturedGraph {
             capture_id: capture.id,
+            stream: capture.stream.addr(),
             owned: weak,
             record_node,
             record_after,
@@ -186,14 +191,17 @@ impl CallOrder for OrderOfCalls {
         has_moved: bool,
         group: &dyn Fn() -> KeepAlive,
     ) -> Result<()> {
-        let (stream, mut graphs, _bound) =
-            (CudaStream::of(stream)?.handle.0, lock(&self.graphs), self.gpu.bind());
+        let (stream, may_be_new) =
+            CudaStream::of(stream).map(|each| (each.handle(), each.can_be_redirected()))?;
+        let (mut graphs, _bound) = (lock(&self.graphs), self.gpu.bind());
         if let Some(capture) = self.capture(stream)? {
             let entry = self.entry(&mut graphs, &capture, group)?;
+            let has_moved =
+                has_moved | (mem::replace(&mut entry.stream, stream.addr()) != stream.addr());
             return if has_moved { self.follow_in_graph(entry, &capture) } else { Ok(()) };
         }
         self.is_behind.store(true, Release);
-        if has_moved || !graphs.is_empty() {
+        if has_moved || may_be_new || !graphs.is_empty() {
             // SAFETY: both handles are valid.
             unsafe { call!(self.gpu.driver, cuStreamWaitEvent(stream, self.event.0, 0))? };
             graphs.retain(CapturedGraph::is_alive);
@@ -202,7 +210,7 @@ impl CallOrder for OrderOfCalls {
     }
 
     fn end(&self, stream: &dyn Stream, group: &dyn Fn() -> KeepAlive) -> Result<()> {
-        let (stream, _bound) = (CudaStream::of(stream)?.handle.0, self.gpu.bind());
+        let (stream, _bound) = (CudaStream::of(stream)?.handle(), self.gpu.bind());
         // Another thread may have begun a capture since `begin`.
         match self.capture(stream)? {
             Some(capture) => {

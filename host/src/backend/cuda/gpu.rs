@@ -52,6 +52,32 @@ pub(crate) fn count() -> Result<usize> {
     Ok(cust::device::Device::num_devices().map_err(failed("cuDeviceGetCount"))? as usize)
 }
 
+/// The GPU of this thread's context, which must be its primary one. Without a context it is GPU 0, as for
+/// CUDA's runtime.
+#[cfg(feature = "c-interface")]
+pub(crate) fn current_ordinal() -> Result<usize> {
+    let (driver, mut current) = (count().and(Driver::get())?, ptr::null_mut());
+    // SAFETY: the pointer is to a local.
+    unsafe { call!(driver, cuCtxGetCurrent(&raw mut current))? };
+    if current.is_null() {
+        return Ok(0);
+    }
+    let device = cust::context::CurrentContext::get_device().map_err(failed("cuCtxGetDevice"))?;
+    let _restore = Binding::of_current(driver);
+    // It is never released, since its GPU is about to be opened.
+    let primary = std::mem::ManuallyDrop::new(
+        Context::new(device).map_err(failed("cuDevicePrimaryCtxRetain"))?,
+    );
+    if primary.as_raw().cast() != current {
+        return Err(Error::invalid(
+            "the current context",
+            "one of the caller's own",
+            "its GPU's primary one",
+        ));
+    }
+    Ok(device.as_raw() as usize)
+}
+
 /// Call it once for each ordinal: the GPU's context, pool and modules are never given back.
 pub(crate) fn open(ordinal: usize) -> Result<Arc<dyn Gpu>> {
     Ok(Arc::new(CudaGpu::new(ordinal)?))
@@ -170,6 +196,10 @@ impl Gpu for CudaGpu {
 
     fn create_stream(self: Arc<Self>) -> Result<Box<dyn Stream>> {
         Ok(Box::new(CudaStream::create(self)?))
+    }
+
+    fn create_redirectable_stream(self: Arc<Self>) -> Result<Box<dyn Stream>> {
+        Ok(Box::new(CudaStream::redirectable(self)?))
     }
 
     fn load(&self, ptx: Ptx, entry: &EntryInfo) -> Result<Symbol> {

@@ -18,5 +18,7 @@ mod stream;
 #[cfg(feature = "cli")]
 pub(crate) mod timing;
 
+#[cfg(feature = "c-interface")]
+pub(crate) use gpu::current_ordinal;
 pub(crate) use gpu::{count, open};
 pub(crate) use stream::adopt;

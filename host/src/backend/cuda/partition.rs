@@ -126,6 +126,10 @@ impl Gpu for Partition {
         Ok(Box::new(CudaStream::owning(Arc::clone(whole), stream)))
     }
 
+    fn create_redirectable_stream(self: Arc<Self>) -> Result<Box<dyn Stream>> {
+        Err(Error::invalid("device", "a partition", "a whole GPU"))
+    }
+
     fn load(&self, ptx: Ptx, entry: &EntryInfo) -> Result<Symbol> {
         self.whole.load(ptx, entry)
     }

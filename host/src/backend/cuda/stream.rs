@@ -4,6 +4,7 @@ use std::any::Any;
 use std::ffi::c_void;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use super::bindings::{
@@ -29,8 +30,10 @@ use crate::{Error, Link, Result, Shape, lock};
 /// `handle` is valid for as long as this lives, which is what most calls here rest on.
 pub(super) struct CudaStream {
     pub gpu: Arc<CudaGpu>,
-    pub handle: Handle<CUstream_st>,
+    handle: Handle<CUstream_st>,
     is_lent: bool,
+    /// Present if it can be redirected: where its work goes now.
+    current: Option<AtomicPtr<CUstream_st>>,
     /// What keeps a lent handle valid, unless the caller has promised to.
     owner: Option<KeepAlive>,
     /// Frees that came during a capture, where they would have become part of the graph.
@@ -66,7 +69,15 @@ pub(crate) unsafe fn adopt(
     }
     let order_event = (handle == per_thread::HANDLE).then(|| OrderEvent::new(&gpu)).transpose()?;
     let (handle, deferred) = (Handle(handle), Mutex::default());
-    Ok(Box::new(CudaStream { gpu, handle, is_lent: true, owner, deferred, order_event }))
+    Ok(Box::new(CudaStream {
+        gpu,
+        handle,
+        is_lent: true,
+        current: None,
+        owner,
+        deferred,
+        order_event,
+    }))
 }
 
 impl CudaStream {
@@ -88,7 +99,33 @@ impl CudaStream {
     /// `handle` is a new stream on `gpu`, which this destroys.
     pub fn owning(gpu: Arc<CudaGpu>, handle: CUstream) -> Self {
         let (handle, deferred) = (Handle(handle), Mutex::default());
-        Self { gpu, handle, is_lent: false, owner: None, deferred, order_event: None }
+        Self {
+            gpu,
+            handle,
+            is_lent: false,
+            current: None,
+            owner: None,
+            deferred,
+            order_event: None,
+        }
+    }
+
+    /// A new stream that can be [redirected](Stream::redirect).
+    pub fn redirectable(gpu: Arc<CudaGpu>) -> Result<Self> {
+        let mut stream = Self::create(gpu)?;
+        stream.current = Some(stream.handle.0.into());
+        Ok(stream)
+    }
+
+    #[inline]
+    pub fn handle(&self) -> CUstream {
+        self.current.as_ref().map_or(self.handle.0, |current| current.load(Relaxed))
+    }
+
+    /// Whether its handle can be that of another stream at the next call, even if it has the same value.
+    #[inline]
+    pub fn can_be_redirected(&self) -> bool {
+        self.current.is_some()
     }
 
     /// Runs `enqueue` with the context current. All work goes on the stream through this, which
@@ -109,7 +146,7 @@ impl CudaStream {
             for address in deferred.drain(..) {
                 // SAFETY: the caller of `free` vouched for the address. A failure only leaks it.
                 let free =
-                    || unsafe { call!(self.gpu.driver, cuMemFreeAsync(address, self.handle.0)) };
+                    || unsafe { call!(self.gpu.driver, cuMemFreeAsync(address, self.handle())) };
                 let _ = self.gpu.beside_any_capture(|| self.in_order(free));
             }
         }
@@ -123,7 +160,7 @@ impl Stream for CudaStream {
         let (driver, mut address, pool) = (self.gpu.driver, 0, pool.0);
         // SAFETY: the handles are valid, and the pointer is to a local.
         let allocate = || unsafe {
-            Ok(driver.cuMemAllocFromPoolAsync(&raw mut address, bytes, pool, self.handle.0))
+            Ok(driver.cuMemAllocFromPoolAsync(&raw mut address, bytes, pool, self.handle()))
         };
         match self.in_order(allocate)? {
             CUDA_ERROR_OUT_OF_MEMORY => Ok(None),
@@ -179,7 +216,7 @@ impl Stream for CudaStream {
     unsafe fn fill(&self, address: u64, bytes: usize, value: u8) -> Result<()> {
         // SAFETY: the caller vouches for the range.
         self.in_order(|| unsafe {
-            call!(self.gpu.driver, cuMemsetD8Async(address, value, bytes, self.handle.0))
+            call!(self.gpu.driver, cuMemsetD8Async(address, value, bytes, self.handle()))
         })
     }
 
@@ -187,7 +224,7 @@ impl Stream for CudaStream {
         let (from, len) = (bytes.as_ptr().cast(), bytes.len());
         // SAFETY: the caller vouches for the range, and the copy ends before `bytes` is returned.
         let copied = self.in_order(|| unsafe {
-            call!(self.gpu.driver, cuMemcpyHtoDAsync_v2(address, from, len, self.handle.0))
+            call!(self.gpu.driver, cuMemcpyHtoDAsync_v2(address, from, len, self.handle()))
         });
         copied.and(self.synchronize())
     }
@@ -196,7 +233,7 @@ impl Stream for CudaStream {
         let (to, len) = (bytes.as_mut_ptr().cast(), bytes.len());
         // SAFETY: the caller vouches for the range, and the copy ends before `bytes` is returned.
         let copied = self.in_order(|| unsafe {
-            call!(self.gpu.driver, cuMemcpyDtoHAsync_v2(to, address, len, self.handle.0))
+            call!(self.gpu.driver, cuMemcpyDtoHAsync_v2(to, address, len, self.handle()))
         });
         copied.and(self.synchronize())
     }
@@ -229,7 +266,7 @@ impl Stream for CudaStream {
             blockDimY: 1,
             blockDimZ: 1,
             sharedMemBytes: shape.shared_bytes,
-            hStream: self.handle.0,
+            hStream: self.handle(),
             attrs: attributes.as_mut_ptr(),
             numAttrs: count as u32,
         };
@@ -248,9 +285,9 @@ impl Stream for CudaStream {
         unsafe {
             call!(driver, cuEventCreate(&raw mut event, CU_EVENT_DISABLE_TIMING))?;
             let followed = leader
-                .in_order(|| call!(driver, cuEventRecord(event, leader.handle.0)))
+                .in_order(|| call!(driver, cuEventRecord(event, leader.handle())))
                 .and_then(|()| {
-                    self.in_order(|| call!(driver, cuStreamWaitEvent(self.handle.0, event, 0)))
+                    self.in_order(|| call!(driver, cuStreamWaitEvent(self.handle(), event, 0)))
                 });
             driver.cuEventDestroy_v2(event);
             followed
@@ -262,35 +299,44 @@ impl Stream for CudaStream {
         let _bound = self.gpu.bind();
         self.order_event.as_ref().map_or(Ok(()), OrderEvent::wait)?;
         // SAFETY: the handle is valid.
-        unsafe { call!(self.gpu.driver, cuStreamSynchronize(self.handle.0)) }
+        unsafe { call!(self.gpu.driver, cuStreamSynchronize(self.handle())) }
     }
 
     fn is_idle(&self) -> bool {
         self.gpu.beside_any_capture(|| match &self.order_event {
             Some(order_event) => order_event.is_idle(),
             // SAFETY: the handle is valid.
-            None => unsafe { self.gpu.driver.cuStreamQuery(self.handle.0) == 0 },
+            None => unsafe { self.gpu.driver.cuStreamQuery(self.handle()) == 0 },
         })
     }
 
     fn is_lent(&self) -> bool {
-        self.is_lent
+        self.is_lent || self.can_be_redirected()
+    }
+
+    unsafe fn redirect(&self, handle: Option<usize>) {
+        let current = self.current.as_ref().expect("it was made for that");
+        current.store(handle.map_or(self.handle.0, ptr::with_exposed_provenance_mut), Relaxed);
+    }
+
+    fn raw_handle(&self) -> usize {
+        self.handle.0.expose_provenance()
     }
 
     /// A graph may be destroyed after a stream that has no owner, so it must not own a group there.
     fn call_order(&self) -> Result<Option<Box<dyn CallOrder>>> {
-        let order = || OrderOfCalls::new(&self.gpu, self.owner.is_some());
-        self.is_lent.then(|| Ok(Box::new(order()?) as _)).transpose()
+        let order = || OrderOfCalls::new(&self.gpu, self.owner.is_some() || !self.is_lent);
+        self.is_lent().then(|| Ok(Box::new(order()?) as _)).transpose()
     }
 
     fn is_per_thread(&self) -> bool {
-        self.order_event.is_some()
+        self.handle() == per_thread::HANDLE
     }
 
     fn is_capturing(&self) -> bool {
         let (mut status, _bound) = (0, self.gpu.bind());
         // SAFETY: the handle is valid, and the pointer is to a local.
-        unsafe { self.gpu.driver.cuStreamIsCapturing(self.handle.0, &raw mut status) };
+        unsafe { self.gpu.driver.cuStreamIsCapturing(self.handle(), &raw mut status) };
         status != 0
     }
 
@@ -304,7 +350,7 @@ impl Stream for CudaStream {
         // In the stricter modes, what other ranks' threads do would spoil the capture.
         let mode = CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the handle is valid.
-        unsafe { call!(self.gpu.driver, cuStreamBeginCapture_v2(self.handle.0, mode)) }
+        unsafe { call!(self.gpu.driver, cuStreamBeginCapture_v2(self.handle(), mode)) }
     }
 
     fn end_capture(&self) -> Result<Box<dyn Recording>> {
@@ -312,16 +358,16 @@ impl Stream for CudaStream {
         let (mut graph, mut exec) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: each handle comes from the call before, and `graph` is destroyed once.
         unsafe {
-            call!(driver, cuStreamEndCapture(self.handle.0, &raw mut graph))?;
+            call!(driver, cuStreamEndCapture(self.handle(), &raw mut graph))?;
             let made = call!(driver, cuGraphInstantiateWithFlags(&raw mut exec, graph, 0));
             driver.cuGraphDestroy(graph);
             made?;
             let recording = CudaGraph {
                 gpu: Arc::clone(&self.gpu),
-                stream: Handle(self.handle.0),
+                stream: Handle(self.handle()),
                 exec: Handle(exec),
             };
-            call!(driver, cuGraphUpload(exec, self.handle.0))?;
+            call!(driver, cuGraphUpload(exec, self.handle()))?;
             Ok(Box::new(recording))
         }
     }

@@ -32,7 +32,7 @@ impl Event {
     pub fn record(&self, stream: &dyn Stream) -> Result<()> {
         let (stream, _bound) = (CudaStream::of(stream)?, self.gpu.bind());
         // SAFETY: both handles are valid.
-        unsafe { call!(self.gpu.driver, cuEventRecord(self.handle.0, stream.handle.0)) }
+        unsafe { call!(self.gpu.driver, cuEventRecord(self.handle.0, stream.handle())) }
     }
 
     /// The stream must have passed both events.
@@ -55,7 +55,7 @@ impl Drop for Event {
 /// The host's time for `count` calls of `cuLaunchKernel` on an empty kernel, with the context
 /// already current.
 pub(crate) fn time_bare_launches(stream: &dyn Stream, count: u32) -> Result<Duration> {
-    let CudaStream { gpu, handle: Handle(stream), .. } = CudaStream::of(stream)?;
+    let (gpu, stream) = CudaStream::of(stream).map(|stream| (&stream.gpu, stream.handle()))?;
     let empty = gpu.load(ptx::embedded(Empty::INFO.module), &Empty::INFO)?.into();
     let (mut argument, _bound) = (0u32, gpu.bind());
     let mut arguments = [(&raw mut argument).cast()];
@@ -64,7 +64,7 @@ pub(crate) fn time_bare_launches(stream: &dyn Stream, count: u32) -> Result<Dura
     for _ in 0..count {
         // SAFETY: the kernel takes one `u32` and does nothing.
         unsafe {
-            call!(gpu.driver, cuLaunchKernel(empty, 1, 1, 1, 32, 1, 1, 0, *stream, args, no_extra))?
+            call!(gpu.driver, cuLaunchKernel(empty, 1, 1, 1, 32, 1, 1, 0, stream, args, no_extra))?
         };
     }
     Ok(start.elapsed())
@@ -75,10 +75,10 @@ pub(crate) fn time_bare_launches(stream: &dyn Stream, count: u32) -> Result<Dura
 /// # Safety
 /// Both ranges are live and disjoint whenever it runs.
 pub(crate) unsafe fn enqueue_copy(on: &dyn Stream, from: u64, to: u64, bytes: usize) -> Result<()> {
-    let CudaStream { gpu, handle, .. } = CudaStream::of(on)?;
+    let (gpu, stream) = CudaStream::of(on).map(|on| (&on.gpu, on.handle()))?;
     let _bound = gpu.bind();
     // SAFETY: the caller vouches for the ranges.
-    unsafe { call!(gpu.driver, cuMemcpyAsync(to, from, bytes, handle.0)) }
+    unsafe { call!(gpu.driver, cuMemcpyAsync(to, from, bytes, stream)) }
 }
 
 /// The memory that the stream's GPU has left.
@@ -107,7 +107,7 @@ pub(crate) fn used_bytes(stream: &dyn Stream) -> Result<u64> {
 
 /// Runs another library's `calls` with the stream's context current and its handle.
 pub(crate) fn with_handle<R>(stream: &dyn Stream, calls: impl FnOnce(CUstream) -> R) -> Result<R> {
-    let CudaStream { gpu, handle, .. } = CudaStream::of(stream)?;
-    let _bound = gpu.bind();
-    Ok(calls(handle.0))
+    let stream = CudaStream::of(stream)?;
+    let _bound = stream.gpu.bind();
+    Ok(calls(stream.handle()))
 }

@@ -197,15 +197,19 @@ fn check(hello @ Hello { world, here, .. }: &Hello) -> Result<()> {
 }
 
 fn advice(key: Key<'_>) -> &'static str {
+    macro_rules! remedy {
+        () => {
+            "on several machines need an id from `Id::for_machines` (with cudarc's or NCCL's calls, set \
+             RANKFOLD_MULTI_NODE=1 where the id is made), or `CommunicatorBuilder::join_through`"
+        };
+    }
     match key {
         Key::Id(id) if id.is_from_elsewhere() => {
-            ". The id was made on another machine, or in another network namespace: ranks on \
-             several machines must join through the caller's own all-gather \
-             (`CommunicatorBuilder::join_through`, with the feature `nccl`)"
+            concat!(
+                ". The id was made on another machine, or in another network namespace: ranks ",
+                remedy!()
+            )
         }
-        _ => {
-            ". Ranks on several machines must join through the caller's own all-gather \
-             (`CommunicatorBuilder::join_through`, with the feature `nccl`)"
-        }
+        _ => concat!(". Ranks ", remedy!()),
     }
 }

@@ -1,81 +1,127 @@
 //! Groups on several machines: our kernels within each, and NCCL between them.
 //!
-//! The ranks that have the same place on their machines form a *rail*, which is one communicator of
-//! NCCL's. Every step on a rail ends with a [report](rankfold_kernels::collective::inter_node), so
-//! a rank that has given up cannot pass off what it holds as data. The ranks that learn of it give
-//! up too, and then those that wait for them.
+//! A rank is in up to three communicators of NCCL's:
+//!
+//! | [`Scope`] | Ranks | Carries |
+//! |---|---|---|
+//! | `Rail` | Those with the same place on their machines | The part of a call that our kernels leave |
+//! | `World` | All | Whole calls that have no such part, and messages |
+//! | `Envelopes` | All | The [envelopes](messages) of those |
+//!
+//! Every collective step ends with a [report](rankfold_kernels::collective::inter_node), so a rank
+//! that has given up cannot pass off what it holds as data. The ranks that learn of it give up too,
+//! and then those that wait for them.
 
+mod all_gather;
+mod messages;
 mod watchdog;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
+pub(crate) use all_gather::NetworkAllGather;
+use messages::Messenger;
+pub(crate) use messages::Transfer;
 use rankfold_kernels::Global;
 use rankfold_kernels::collective::inter_node::{Args, Enter, Leave, REPORT_WORDS, Report};
 use rankfold_kernels::protocol::device_comm::DeviceComm;
 use rankfold_kernels::reduce_op::ReduceOp;
+pub(crate) use watchdog::Comms;
 use watchdog::Watchdog;
 
 use super::Workspace;
-use crate::backend::network::{Network, Step, StepKind, UniqueId};
-use crate::runtime::{DataType, LockedQueue, Region};
-use crate::{Buffer, Function, Result, Shape, View};
+use crate::backend::network::{Operator, Step, StepKind};
+use crate::bootstrap::Liveness;
+use crate::runtime::{DataType, LockedQueue, Region, Timeouts};
+use crate::{Buffer, Error, Function, Result, Shape, View};
 
-/// What a reduce-scatter goes through, in chunks.
+/// What a reduce-scatter or an all-to-all in place goes through, in chunks. It also holds envelopes.
 pub(crate) const SCRATCH_BYTES: usize = 4 << 20;
+
+/// One of NCCL's communicators. Each has a count of its steps.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Scope {
+    Rail,
+    World,
+    Envelopes,
+}
+
+/// Where a rank is among those of all machines.
+#[derive(Clone, Copy)]
+pub(crate) struct Position {
+    pub rank: usize,
+    pub world: usize,
+    /// 1 if the machines are uneven, and each rank counts as one.
+    pub ranks_per_node: usize,
+}
 
 /// One rank's way to the other machines.
 pub(crate) struct InterNode {
     watchdog: Watchdog,
-    /// In the whole world.
-    pub rank: usize,
-    pub world: usize,
-    pub ranks_per_node: usize,
-    /// The report, and then in one word's halves the count of steps and a comparison's outcome.
-    words: Buffer<u64>,
-    scratch: Buffer<u8>,
+    pub position: Position,
+    has_world: bool,
+    memory: Arc<Memory>,
     enter: Function<Args>,
     report: Function<Args>,
     leave: Function<Args>,
+    messenger: Messenger,
+}
+
+/// What the rank's pending launches need, which the watchdog keeps until they have ended.
+struct Memory {
+    /// The report, and then in halves of words each scope's count and a comparison's outcome.
+    words: Buffer<u64>,
+    scratch: Buffer<u8>,
+    /// On uneven machines, where the workspace watches no peer.
+    _liveness: Option<Liveness>,
 }
 
 impl InterNode {
-    /// Waits up to `timeout` for the rail's other ranks, which have the same `id`. A step then has
-    /// that deadline too, until [another is set](Self::set_timeout).
-    pub fn connect(
-        network: &dyn Network,
-        id: UniqueId,
+    /// Its steps have `timeouts` until [others are set](Self::set_timeouts).
+    pub fn new(
+        comms: Comms,
         workspace: &Workspace,
-        (rank, world, ranks_per_node): (usize, usize, usize),
-        timeout: Duration,
+        position: Position,
+        liveness: Option<Liveness>,
+        timeouts: Timeouts,
     ) -> Result<Self> {
-        let (queue, deadline) = (workspace.queue(), Instant::now() + timeout);
+        let (queue, has_world) = (workspace.queue(), comms.world.is_some());
         let device = queue.device();
         let (enter, leave) = (device.load_embedded::<Enter>()?, device.load_embedded::<Leave>()?);
-        let report = device.load_embedded::<Report>()?;
-        let (words, scratch) = (queue.zeros(REPORT_WORDS + 1)?, queue.zeros(SCRATCH_BYTES)?);
-        let (on_rail, owner) = ((rank / ranks_per_node, world / ranks_per_node), queue.clone());
-        let gives_up = || Instant::now() > deadline;
-        let rail = network.connect(queue.stream(), Arc::new(owner), id, on_rail, &gives_up)?;
-        let watchdog = Watchdog::start(rail, queue, Arc::clone(&workspace.status), timeout)?;
-        Ok(Self { watchdog, rank, world, ranks_per_node, words, scratch, enter, report, leave })
+        let (report, messenger) = (device.load_embedded::<Report>()?, Messenger::new(device)?);
+        let (words, scratch) = (queue.zeros(REPORT_WORDS + 2)?, queue.zeros(SCRATCH_BYTES)?);
+        let memory = Arc::new(Memory { words, scratch, _liveness: liveness });
+        let watchdog = Watchdog::start(comms, workspace, memory.clone(), timeouts)?;
+        Ok(Self { watchdog, position, has_world, memory, enter, report, leave, messenger })
     }
 
-    pub fn set_timeout(&self, timeout: Duration) {
-        self.watchdog.set_timeout(timeout);
+    pub fn set_timeouts(&self, timeouts: Timeouts) {
+        self.watchdog.set_timeouts(timeouts);
     }
 
     pub fn nodes(&self) -> usize {
-        self.world / self.ranks_per_node
+        self.position.world / self.position.ranks_per_node
     }
 
     /// This rank's place on its machine, which is also its rail's number.
     pub fn local_rank(&self) -> usize {
-        self.rank % self.ranks_per_node
+        self.position.rank % self.position.ranks_per_node
+    }
+
+    /// For what needs more than the rails.
+    pub fn expect_world(&self, purpose: &str) -> Result<()> {
+        if self.has_world {
+            return Ok(());
+        }
+        let expected = format!("with a GPU for each rank {purpose}, as NCCL needs");
+        Err(Error::invalid(
+            "the group",
+            "on several machines, with ranks that share a GPU",
+            expected,
+        ))
     }
 
     pub fn scratch(&self) -> Region<'_> {
-        View::from(&self.scratch).region
+        View::from(&self.memory.scratch).region
     }
 
     /// Compares the `digest` of a call on this rank's rail. The word that it returns will hold 0,
@@ -89,12 +135,13 @@ impl InterNode {
         comm: DeviceComm,
         digest: u32,
     ) -> Result<Global<u32>> {
-        let remote = self.count().at(1);
+        let remote = self.counts().at(3);
+        let args = Args { call: digest, remote, ..self.args(Scope::Rail, comm) };
         // SAFETY: there is no step but the report's, and the caller vouches for the rest.
-        unsafe { self.with_report(queue, comm, (digest, remote), &[]) }.map(|()| remote)
+        unsafe { self.with_report(queue, Scope::Rail, &args, &[]) }.map(|()| remote)
     }
 
-    /// Takes some steps on this rank's rail.
+    /// Takes some steps, which all ranks of the `scope` do.
     ///
     /// # Safety
     /// `queue` and `comm` are this rank's, and the steps' memory is live whenever they run.
@@ -102,49 +149,59 @@ impl InterNode {
         &self,
         queue: &LockedQueue<'_>,
         comm: DeviceComm,
+        scope: Scope,
         steps: &[Step],
     ) -> Result<()> {
         // SAFETY: the caller has the same duties.
-        unsafe { self.with_report(queue, comm, (0, Global::new(0)), steps) }
+        unsafe { self.with_report(queue, scope, &self.args(scope, comm), steps) }
     }
 
-    fn count(&self) -> Global<u32> {
-        Global::<u64>::new(self.words.address()).at(REPORT_WORDS as u64).cast()
+    fn counts(&self) -> Global<u32> {
+        Global::<u64>::new(self.memory.words.address()).at(REPORT_WORDS as u64).cast()
+    }
+
+    fn args(&self, scope: Scope, comm: DeviceComm) -> Args {
+        Args {
+            comm,
+            report: Global::new(self.memory.words.address()),
+            remote: Global::new(0),
+            count: self.counts().at(scope as u64),
+            watched_count: self.watchdog.count_word(scope),
+            rank: self.position.rank as u32,
+            call: 0,
+        }
     }
 
     unsafe fn with_report(
         &self,
         queue: &LockedQueue<'_>,
-        comm: DeviceComm,
-        (call, remote): (u32, Global<u32>),
+        scope: Scope,
+        args: &Args,
         steps: &[Step],
     ) -> Result<()> {
-        let report = self.words.address();
-        let args = Args {
-            comm,
-            report: Global::new(report),
-            remote,
-            count: self.count(),
-            watched_count: Global::new(self.watchdog.count_address()),
-            rank: self.rank as u32,
-            call,
-        };
-        let combine_reports = Step {
-            kind: StepKind::AllReduce(ReduceOp::Max),
-            input: report,
-            output: report,
-            len: REPORT_WORDS,
-            data_type: DataType::U64.nccl_code(),
-        };
+        let (kind, report) =
+            (StepKind::AllReduce(Operator::Plain(ReduceOp::Max)), args.report.address());
+        let combine_reports = typed_step(kind, report, report, REPORT_WORDS * 8, DataType::U64);
+        let (stream, timeout) = (queue.stream(), self.watchdog.timeouts().collective);
         // SAFETY: the group keeps our own memory, and the caller vouches for the rest.
         unsafe {
-            queue.launch(&self.enter, Shape::new(1, 1), &args)?;
-            if !steps.is_empty() {
-                self.watchdog.enqueue(steps)?;
-            }
-            queue.launch(&self.report, Shape::new(1, 1), &args)?;
-            self.watchdog.enqueue(&[combine_reports])?;
-            queue.launch(&self.leave, Shape::new(1, 1), &args)
+            queue.launch(&self.enter, Shape::new(1, 1), args)?;
+            self.watchdog.enqueue(scope, stream, steps, timeout)?;
+            queue.launch(&self.report, Shape::new(1, 1), args)?;
+            self.watchdog.enqueue(scope, stream, &[combine_reports], timeout)?;
+            queue.launch(&self.leave, Shape::new(1, 1), args)
         }
     }
+}
+
+/// A step whose buffers, or each of their parts, have that many `bytes`.
+pub(crate) fn typed_step(
+    kind: StepKind,
+    input: u64,
+    output: u64,
+    bytes: usize,
+    data_type: DataType,
+) -> Step {
+    let (len, number) = (bytes / data_type.bytes(), data_type.number());
+    Step { kind, input, output, len, data_type: data_type.nccl_code(), number }
 }

@@ -6,17 +6,34 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rankfold_kernels::protocol::wait::{BROKEN, STALLED};
+use rankfold_kernels::Global;
+use rankfold_kernels::protocol::wait::{BROKEN, POINT_TO_POINT, STALLED};
 
-use crate::backend::HostWords;
-use crate::backend::network::{NcclFailure, Rail, Step};
-use crate::runtime::Status;
-use crate::{Error, Queue, Result, lock};
+use super::Scope;
+use crate::backend::network::{NcclFailure, NetworkComm, Step};
+use crate::backend::{HostWords, KeepAlive, Stream};
+use crate::runtime::{Activity, Status, Timeouts};
+use crate::transport::Workspace;
+use crate::{Error, Result, lock};
 
 const PERIOD: Duration = Duration::from_millis(2);
 
 /// How long a caller waits for NCCL to end. The thread goes on after that.
 const SHUTDOWN_WAIT: Duration = Duration::from_secs(5);
+
+/// How long a step of all ranks goes on once one has left. If that rank has finished the step, so has
+/// this one by then.
+const LOSS_GRACE: Duration = Duration::from_secs(1);
+
+/// A rank's communicators. Dropping them aborts them.
+#[derive(Default)]
+pub(crate) struct Comms {
+    /// Absent if the world is the only rail.
+    pub rail: Option<Box<dyn NetworkComm>>,
+    /// Both are absent if ranks share a GPU.
+    pub world: Option<Box<dyn NetworkComm>>,
+    pub envelopes: Option<Box<dyn NetworkComm>>,
+}
 
 pub(super) struct Watchdog {
     watched: Arc<Watched>,
@@ -25,37 +42,69 @@ pub(super) struct Watchdog {
 }
 
 struct Watched {
-    /// Absent once it has been aborted, which is only after the status has failed.
-    rail: Mutex<Option<Box<dyn Rail>>>,
-    queue: Queue,
+    /// Empty once they have been aborted, which is only after the status has failed.
+    comms: Mutex<Comms>,
+    activity: Arc<Activity>,
     status: Arc<Status>,
-    /// Odd while a step runs on the device.
-    count: Box<dyn HostWords>,
-    timeout: Mutex<Duration>,
+    /// For each scope. It is odd while a step runs on the device.
+    counts: Box<dyn HostWords>,
+    timeouts: Mutex<Timeouts>,
     is_dropped: AtomicBool,
     is_aborted: AtomicBool,
+    _memory: KeepAlive,
+}
+
+impl Comms {
+    fn of(&mut self, scope: Scope) -> Option<&mut Box<dyn NetworkComm>> {
+        match scope {
+            Scope::Rail => self.rail.as_mut().or(self.world.as_mut()),
+            Scope::World => self.world.as_mut(),
+            Scope::Envelopes => self.envelopes.as_mut(),
+        }
+    }
+
+    fn take_each(&mut self) -> impl Iterator<Item = Box<dyn NetworkComm>> + use<> {
+        [self.envelopes.take(), self.rail.take(), self.world.take()].into_iter().flatten()
+    }
+}
+
+impl Drop for Comms {
+    /// Each abort may wait for the launches of the others, so all run at once.
+    fn drop(&mut self) {
+        thread::scope(|scope| {
+            for comm in self.take_each() {
+                drop(
+                    thread::Builder::new()
+                        .name("rankfold-abort".into())
+                        .spawn_scoped(scope, || comm.abort()),
+                );
+            }
+        });
+    }
 }
 
 impl Watchdog {
+    /// It keeps `memory` until the rank has been idle after the drop.
     pub fn start(
-        rail: Box<dyn Rail>,
-        queue: &Queue,
-        status: Arc<Status>,
-        timeout: Duration,
+        comms: Comms,
+        workspace: &Workspace,
+        memory: KeepAlive,
+        timeouts: Timeouts,
     ) -> Result<Self> {
         let watched = Arc::new(Watched {
-            rail: Mutex::new(Some(rail)),
-            queue: queue.clone(),
-            status,
-            count: queue.stream().host_words()?,
-            timeout: Mutex::new(timeout),
+            comms: Mutex::new(comms),
+            activity: Arc::clone(&workspace.activity),
+            status: Arc::clone(&workspace.status),
+            counts: workspace.queue().stream().host_words()?,
+            timeouts: Mutex::new(timeouts),
             is_dropped: false.into(),
             is_aborted: false.into(),
+            _memory: memory,
         });
         let ((running, ended), theirs) = (mpsc::channel(), Arc::clone(&watched));
         let watch = move || {
             theirs.watch();
-            drop(running);
+            drop((theirs, running));
         };
         let spawned = thread::Builder::new().name("rankfold-watchdog".into()).spawn(watch);
         spawned
@@ -63,26 +112,41 @@ impl Watchdog {
         Ok(Self { watched, ended: Mutex::new(ended) })
     }
 
-    /// The word to count in. It lives until the queue has been idle after the drop.
-    pub fn count_address(&self) -> u64 {
-        self.watched.count.address()
+    /// The word to count in, which lives like the memory. That of `Envelopes` counts the sends and
+    /// receives, which have a deadline of their own.
+    pub fn count_word(&self, scope: Scope) -> Global<u32> {
+        Global::new(self.watched.counts.address()).at(scope as u64)
     }
 
-    pub fn set_timeout(&self, timeout: Duration) {
-        *lock(&self.watched.timeout) = timeout;
+    pub fn timeouts(&self) -> Timeouts {
+        *lock(&self.watched.timeouts)
     }
 
+    pub fn set_timeouts(&self, timeouts: Timeouts) {
+        *lock(&self.watched.timeouts) = timeouts;
+    }
+
+    /// NCCL may wait for up to `timeout` in this, to connect.
+    ///
     /// # Safety
-    /// The steps' memory is live whenever they run.
-    pub unsafe fn enqueue(&self, steps: &[Step]) -> Result<()> {
-        let Watched { rail, status, timeout, .. } = &*self.watched;
-        let (mut rail, deadline) = (lock(rail), Instant::now() + *lock(timeout));
-        let gives_up = || status.has_failed() || Instant::now() > deadline;
+    /// The steps' memory is live whenever they run, and the stream is one of the rank's.
+    pub unsafe fn enqueue(
+        &self,
+        scope: Scope,
+        stream: &dyn Stream,
+        steps: &[Step],
+        timeout: Duration,
+    ) -> Result<()> {
+        let Watched { comms, status, .. } = &*self.watched;
+        let (mut comms, start) = (lock(comms), Instant::now());
+        let gives_up = || status.has_failed() || start.elapsed() > timeout;
         // SAFETY: the caller vouches for the memory, and a failure would be in the status.
-        let enqueue = |rail: &mut Box<dyn Rail>| unsafe { rail.enqueue(steps, &gives_up) };
-        if let Some(Err(failure)) = rail.as_mut().filter(|_| !status.has_failed()).map(enqueue) {
-            status.fail(cause(failure));
-            drop(rail);
+        let enqueue =
+            |comm: &mut Box<dyn NetworkComm>| unsafe { comm.enqueue(stream, steps, &gives_up) };
+        let comm = comms.of(scope).filter(|_| !status.has_failed() && !steps.is_empty());
+        if let Some(Err(failure)) = comm.map(enqueue) {
+            status.fail(cause(failure, timeout != self.timeouts().collective));
+            drop(comms);
             // A thread of NCCL's could still launch, behind a free of the caller's. An abort begins
             // by ending that thread, but returns only once no graph holds a step.
             let deadline = Instant::now() + SHUTDOWN_WAIT;
@@ -104,39 +168,70 @@ impl Drop for Watchdog {
 
 impl Watched {
     fn watch(&self) {
-        let (mut count, mut since) = (0, Instant::now());
-        while !(self.is_dropped.load(Relaxed) && self.queue.is_idle()) {
+        let mut steps =
+            [Scope::Rail, Scope::World, Scope::Envelopes].map(|scope| (scope, 0, Instant::now()));
+        let mut loss = None;
+        while !(self.is_dropped.load(Relaxed) && self.activity.is_idle()) {
             thread::sleep(PERIOD);
-            let now = self.count.get(0);
-            if now != count || now.is_multiple_of(2) {
-                (count, since) = (now, Instant::now());
-            } else if since.elapsed() > *lock(&self.timeout) {
-                self.status.fail(STALLED);
+            loss = loss.or_else(|| Some((self.status.loss()?, Instant::now())));
+            for (scope, count, since) in &mut steps {
+                let now = self.counts.get(*scope as usize);
+                if now != *count {
+                    (*count, *since) = (now, Instant::now());
+                }
+                if now % 2 == 1
+                    && let Some(cause) = self.cause_to_end(*scope, *since, loss)
+                {
+                    self.status.fail(cause);
+                }
             }
-            let mut rail = lock(&self.rail);
-            // A peer that has finished and gone may break a connection that no step needs.
-            if let Some(failure) =
-                rail.as_ref().and_then(|rail| rail.async_error()).filter(|_| now % 2 == 1)
-            {
-                self.status.fail(cause(failure));
-            }
-            let broken = rail.take_if(|_| self.status.has_failed());
-            drop(rail);
-            if let Some(rail) = broken {
-                rail.abort();
+            if self.status.has_failed() {
+                let broken = std::mem::take(&mut *lock(&self.comms));
+                drop(broken);
                 self.is_aborted.store(true, Relaxed);
             }
         }
-        let deadline = Instant::now() + *lock(&self.timeout);
-        if let Some(rail) = lock(&self.rail).take() {
-            rail.close(&|| self.status.has_failed() || Instant::now() > deadline);
+        let deadline = Instant::now() + lock(&self.timeouts).collective;
+        for comm in lock(&self.comms).take_each() {
+            comm.close(&|| self.status.has_failed() || Instant::now() > deadline);
+        }
+    }
+
+    /// Why a step that has run `since` then cannot go on, given when a rank of this machine left.
+    ///
+    /// Only then does an error of NCCL's count: a peer that has finished and gone may break a connection
+    /// that no step needs.
+    fn cause_to_end(
+        &self,
+        scope: Scope,
+        since: Instant,
+        loss: Option<(u32, Instant)>,
+    ) -> Option<u32> {
+        let (Timeouts { collective, point_to_point }, mut comms) =
+            (*lock(&self.timeouts), lock(&self.comms));
+        let is_message = scope == Scope::Envelopes;
+        let is_of_all = scope == Scope::World || (scope == Scope::Rail && comms.rail.is_none());
+        let mut broken = |scope| comms.of(scope).and_then(|comm| comm.async_error());
+        let failure = match scope {
+            Scope::Rail => broken(scope),
+            _ => broken(Scope::World).or(broken(Scope::Envelopes)),
+        };
+        let is_late = since.elapsed() > if is_message { point_to_point } else { collective };
+        let failure = failure.or(is_late.then_some(NcclFailure::GaveUp));
+        match loss {
+            Some((cause, left))
+                if is_of_all && (failure.is_some() || left.max(since).elapsed() > LOSS_GRACE) =>
+            {
+                Some(cause)
+            }
+            _ => failure.map(|failure| cause(failure, is_message)),
         }
     }
 }
 
-fn cause(failure: NcclFailure) -> u32 {
+fn cause(failure: NcclFailure, is_message: bool) -> u32 {
     match failure {
-        NcclFailure::GaveUp => STALLED,
+        NcclFailure::GaveUp => STALLED + if is_message { POINT_TO_POINT } else { 0 },
         NcclFailure::Code(code) => BROKEN + u32::from(code as u8),
     }
 }

@@ -200,29 +200,10 @@ fn a_bad_all_gather_is_blamed() {
 }
 
 #[test]
-fn uneven_or_scattered_ranks_are_refused() {
-    for machines in [&["a", "a", "b"][..], &["a", "b", "a", "b"]] {
-        placed(machines).run(|me| {
-            let outcome = join_through(&patient(), &queue(me), me);
-            let text = assert_error!(outcome, Error::Invalid { argument: "the placement", .. });
-            assert!(text.contains("from rank 2 on"), "{text}");
-        });
-    }
-}
-
-#[test]
-fn several_machines_need_nccl_and_the_caller_s_all_gather() {
+fn a_plain_id_on_another_machine_names_the_remedy() {
     placed(&["a", "a", "b", "b"]).run(|me| {
-        let outcome = join_through(&patient(), &queue(me), me);
-        match outcome {
-            // NCCL is installed, but cannot run on the emulator.
-            Err(error @ Error::Invalid { .. }) if cfg!(feature = "cuda") => {
-                assert!(error.to_string().contains("emulat"), "{error}");
-            }
-            other => drop(assert_error!(other, Error::NoNccl { .. })),
-        }
         let text = assert_error!(join(&impatient(), &queue(me), me), Error::RanksAbsent { .. });
-        assert!(text.contains("join_through"), "{text}");
+        assert!(text.contains("Id::for_machines") && text.contains("join_through"), "{text}");
         assert_eq!(text.contains("made on another machine"), me.rank >= 2, "{text}");
     });
 }

@@ -8,7 +8,7 @@ use rankfold_tests::backend::claim_gpus;
 use rankfold_tests::children::Child;
 
 use super::programs::library_path_with;
-use crate::bootstrap::nodes::over_loopback;
+use crate::bootstrap::nodes::rig::over_loopback;
 
 const WORLD: usize = 2;
 
@@ -27,10 +27,21 @@ mod ours {
 
 #[test]
 fn gpu_results_are_those_of_nccl() {
+    compare_on(find_nccl());
+}
+
+#[test]
+#[ignore = "a bundle's `run.sh libnccl` runs it, with the library that it has"]
+fn our_own_library_serves_cudarc_unchanged() {
+    compare_on(std::env::var_os("RANKFOLD_LIBNCCL").expect("it names the library").into());
+}
+
+/// Has `cudarc::nccl` load that `library`.
+fn compare_on(library: PathBuf) {
     let _alone = claim_gpus();
     let folder = tempfile::tempdir().unwrap();
     // cudarc does not look for the name that NCCL is installed under.
-    std::os::unix::fs::symlink(find_nccl(), folder.path().join("libnccl.so")).unwrap();
+    std::os::unix::fs::symlink(library, folder.path().join("libnccl.so")).unwrap();
     let libraries = library_path_with(folder.path());
     over_loopback(WORLD).env("LD_LIBRARY_PATH", |_| &libraries).run(move |me| {
         // A child uses its parent's folder, and exits without dropping anything.

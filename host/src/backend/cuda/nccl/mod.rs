@@ -1,7 +1,7 @@
 //! NCCL, loaded at run time, for groups on several machines and as the benchmark's peer.
 
 #[cfg(feature = "nccl")]
-mod rail;
+mod network;
 
 use std::ffi::{CStr, c_char, c_void};
 use std::path::Path;
@@ -41,15 +41,20 @@ macro_rules! entry_points {
         #[derive(Clone, Copy, Debug)]
         #[expect(non_snake_case, reason = "NCCL's own names")]
         #[cfg_attr(feature = "cli", expect(missing_docs, reason = "NCCL's own names"))]
-        #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the benchmark calls some"))]
+        #[cfg_attr(not(any(feature = "cli", feature = "nccl")), expect(dead_code, reason = "only those call it"))]
         pub struct Nccl {
+            /// Whether it is our own library with NCCL's interface.
+            pub is_rankfold: bool,
             $(pub $name: unsafe extern "C" fn($($parameter),*) -> $result,)*
         }
 
         impl Nccl {
             fn resolve(library: &'static libloading::Library) -> Result<Self, libloading::Error> {
                 // SAFETY: each signature is the one in `nccl.h`.
-                Ok(Self { $($name: *unsafe { library.get(stringify!($name))? },)* })
+                unsafe {
+                    let is_rankfold = library.get::<*const c_void>("rankfoldVersion").is_ok();
+                    Ok(Self { is_rankfold, $($name: *library.get(stringify!($name))?,)* })
+                }
             }
         }
     };
@@ -72,6 +77,8 @@ entry_points! {
     ncclReduce(u64, u64, usize, i32, i32, i32, Comm, CUstream) -> i32;
     ncclSend(u64, usize, i32, i32, Comm, CUstream) -> i32;
     ncclRecv(u64, usize, i32, i32, Comm, CUstream) -> i32;
+    ncclRedOpCreatePreMulSum(*mut i32, *mut c_void, i32, i32, Comm) -> i32;
+    ncclRedOpDestroy(i32, Comm) -> i32;
     ncclBroadcast(u64, u64, usize, i32, i32, Comm, CUstream) -> i32;
 }
 
