@@ -62,7 +62,7 @@ impl Job {
 
     /// Whether the innermost launcher that tells has put the ranks on several machines.
     #[cfg_attr(
-        not(feature = "c-interface"),
+        not(any(test, feature = "c-interface")),
         expect(dead_code, reason = "only the C interface needs it")
     )]
     pub(crate) fn spans_machines(lookup: Lookup<'_>) -> bool {

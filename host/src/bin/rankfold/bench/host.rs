@@ -5,9 +5,11 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 
 use super::median;
+use super::nccl::{Collective, Group};
 use super::report::Report;
+use rankfold::internal::timing::nccl::Nccl;
 use rankfold::internal::timing::time_bare_launches;
-use rankfold::{CommunicatorBuilder, Device, Op, bf16};
+use rankfold::{CommunicatorBuilder, Device, Op, Queue, bf16};
 
 /// Few enough that the driver's launch queue never fills.
 const CALLS: u32 = 200;
@@ -52,12 +54,42 @@ pub(super) fn measure(
     report.host_figure("bare_launch", median(bare), "us")
 }
 
+/// The same call as `ncclAllReduce` of NVIDIA's library or of ours, on two queues.
+pub(super) fn through_c_interface(nccl: Nccl, queues: &[Queue], report: &mut Report) -> Result<()> {
+    /// Fewer, because events take room in the launch queue too.
+    const BATCH: u32 = CALLS / 2;
+    const LEN: usize = 4096;
+
+    let mut buffers = Vec::new();
+    for queue in queues {
+        buffers.push((queue.upload(&[bf16::ONE; LEN])?, queue.zeros::<bf16>(LEN)?));
+    }
+    let group = Group::new(nccl, queues, None)?;
+    let call = |rank: usize| {
+        let addresses = (buffers[rank].0.address(), buffers[rank].1.address());
+        // SAFETY: the buffers are the rank's own, and outlive the group.
+        unsafe { group.enqueue(rank, Collective::AllReduce, addresses, LEN) }
+    };
+    group.warm_up(call)?;
+    let mut samples = Vec::new();
+    for _ in 0..SAMPLES {
+        let start = Instant::now();
+        for rank in 0..queues.len() {
+            (0..BATCH).try_for_each(|_| call(rank))?;
+        }
+        samples.push(start.elapsed().as_secs_f64() * 1e6 / f64::from(2 * BATCH));
+        for (_, output) in &buffers {
+            ensure!(output.to_vec()? == [bf16::from_f32(2.0); LEN], "1 + 1 did not give 2");
+        }
+    }
+    report.host_figure("nccl_call", median(samples), "us")
+}
+
 #[cfg(feature = "cudarc")]
 pub(super) mod through_cudarc {
     use cudarc::driver::CudaContext;
 
     use super::*;
-    use rankfold::Queue;
     use rankfold::cudarc::{Comm, ReduceOp};
 
     /// Fewer, because events take room in the launch queue too.

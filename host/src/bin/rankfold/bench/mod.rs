@@ -47,8 +47,10 @@ pub(crate) fn run(options: &BenchOptions) -> Result<()> {
     let mut report = Report::new(options.csv.as_deref())?;
     say(&format!("# {}", describe(&devices)))?;
     let nccl = options.nccl.as_ref().map(|path| Nccl::load(path.as_deref())).transpose()?;
-    if let Some(version) = nccl.map(Nccl::version) {
-        say(&format!("# NCCL {}.{}.{}", version / 10_000, version / 100 % 100, version % 100))?;
+    if let Some(nccl) = nccl {
+        let (version, whose) = (nccl.version(), if nccl.is_rankfold { ", rankfold's" } else { "" });
+        let (major, minor, patch) = (version / 10_000, version / 100 % 100, version % 100);
+        say(&format!("# NCCL {major}.{minor}.{patch}{whose}"))?;
     }
     if let Some(gpus) = (1..devices.len()).find(|&rank| devices[rank] == devices[0]) {
         say(&format!(
@@ -88,6 +90,9 @@ pub(crate) fn run(options: &BenchOptions) -> Result<()> {
     // Before the tables, so that it is the one to load their kernels.
     if begins(BenchPart::Host) {
         host::measure(&builder, &devices, &mut report)?;
+        if let Some(nccl) = nccl {
+            host::through_c_interface(nccl, &queues[..2], &mut report)?;
+        }
     }
     let has_tables = runs(BenchPart::Allreduce) || runs(BenchPart::Collectives);
     let inputs = cases::Inputs::random(if has_tables || runs(BenchPart::Decoder) {

@@ -49,12 +49,13 @@ pub(super) struct Group {
 
 impl Group {
     /// NCCL picks its number of blocks, unless it is held to `blocks` or ranks share a GPU. There all
-    /// of its blocks must be resident, so each rank gets its part of the multiprocessors.
+    /// of its blocks must be resident, so each rank gets its part of the multiprocessors. Our own library
+    /// sees to that itself.
     pub fn new(nccl: Nccl, queues: &[Queue], blocks: Option<u32>) -> Result<Self> {
         let (id, world, first) = (nccl.new_id()?, queues.len(), queues[0].device());
         let sharing = queues.iter().filter(|queue| queue.device() == first).count() as u32;
         let part = (multiprocessors(first) / sharing / 4 * 4).min(64);
-        let is_limited = rankfold::Device::cuda_count()? < world;
+        let is_limited = !nccl.is_rankfold && rankfold::Device::cuda_count()? < world;
         let mut config = Config::default();
         if let Some(blocks) = blocks.or(is_limited.then_some(part)) {
             config.block_counts = [0, blocks as i32, blocks as i32];

@@ -40,6 +40,28 @@ fn placed(launcher: &str, [rank, world, local_rank]: [usize; 3]) -> Result<Job> 
     job(&format!("{launcher} {counts} {a}={rank} {b}={world} {c}={local_rank}"))
 }
 
+#[test]
+fn the_innermost_launcher_says_whether_a_job_spans_machines() {
+    let spans = |environment: &str| {
+        let pairs = pairs(environment);
+        Job::spans_machines(&|name| Some(pairs.iter().rfind(|pair| pair.0 == name)?.1.to_owned()))
+    };
+    assert!(!spans("") && !spans("RANK=1 WORLD_SIZE=4") && !spans("SLURM_NNODES=2"));
+    let changes = [
+        "LOCAL_WORLD_SIZE=2",
+        "OMPI_COMM_WORLD_LOCAL_SIZE=4",
+        "MPI_LOCALNRANKS=3",
+        "SLURM_STEP_NUM_NODES=2",
+    ];
+    for (launcher, change) in LAUNCHERS.iter().zip(changes) {
+        assert!(!spans(launcher), "{launcher}");
+        assert!(spans(&format!("{launcher} {change}")), "{launcher}");
+    }
+    // srun starts one torchrun on each machine, and those may be jobs of their own.
+    assert!(!spans(&format!("{SRUN} SLURM_STEP_NUM_NODES=2 {TORCHRUN}")));
+    assert!(spans(&format!("{SRUN} SLURM_STEP_NUM_NODES=2 RANK=1 WORLD_SIZE=4")));
+}
+
 proptest! {
     #![proptest_config(crate::seeded(1024))]
 
