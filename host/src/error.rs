@@ -287,7 +287,7 @@ pub enum Error {
         cause: &'static str,
     },
 
-    /// Saved state is damaged, or is for other tensors.
+    /// Saved state is damaged, or is for other tensors or of another rank.
     #[error("cannot restore the saved state: {cause}")]
     #[non_exhaustive]
     BadState {

@@ -10,7 +10,9 @@ use crate::collective::{
     routed, send_recv, small_all_reduce, spread,
 };
 use crate::family::families;
-use crate::local::train::{commit, expand, feedback, int8, map, one_bit, optimize, reduce, select};
+use crate::local::train::{
+    exchange, expand, feedback, int8, map, one_bit, optimize, reduce, scaler, select,
+};
 use crate::local::{codec, copy, fold, timing};
 use crate::protocol::device_comm::MAX_WORLD;
 use crate::protocol::{channel, fifo, peer_barrier};
@@ -97,7 +99,15 @@ crate::entries! {
     map {
         map: map::Map,
         clip: map::Clip,
-        commit: commit::Commit,
+        unscale: scaler::Unscale,
+        update_scale: scaler::Update,
+    }
+    exchange {
+        begin_micro_batch: exchange::Begin,
+        pack_tiles: exchange::PackTiles,
+        settle: exchange::Settle,
+        check_finite: exchange::CheckFinite,
+        unpack_tiles: exchange::UnpackTiles,
     }
     statistics {
         partial_sum: reduce::Partial<reduce::Sum> => block_reductions(1, 1),
@@ -112,10 +122,11 @@ crate::entries! {
         finish_mean: reduce::Finish<reduce::Mean> => block_reductions(1, 2),
     }
     optimize {
-        read_factor: optimize::ReadFactor,
-        sgd: optimize::Sgd,
-        advance: optimize::Advance,
-        adamw: optimize::AdamW,
+        advance: optimize::Advance => barriers(1),
+        sgd: optimize::Sgd<false>,
+        sgd_with_state: optimize::Sgd<true>,
+        adamw: optimize::AdamW<false>,
+        adamw_with_master: optimize::AdamW<true>,
     }
     quantize {
         encode_int8: int8::Encode,

@@ -33,6 +33,8 @@ def main(paths: list[str]) -> None:
     halves = [theirs.get((op, GPT2_ELEMENTS)) for op in ("clip_grad_norm", "adamw")]
     if halves[0] and halves[1]:
         theirs["clip_adamw", GPT2_ELEMENTS] = (halves[0][0] + halves[1][0], halves[1][1])
+    if step := ours.get(("mixed_step", GPT2_ELEMENTS)):
+        ours["mixed_step_compiled", GPT2_ELEMENTS] = step
     cases = [case for case in ours if case in theirs]
     if not cases:
         sys.exit(f"the files have no op in common\n{__doc__}")

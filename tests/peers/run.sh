@@ -68,7 +68,7 @@ if wanted single; then
     echo peer,op,variant,timing,elements,microseconds,gb_per_s
     timeout -k 5 40 "$bin/single_gpu" || fail single_gpu
     timeout -k 5 90 python3 torch_peers.py eager || fail torch eager
-    timeout -k 5 70 python3 torch_peers.py compile || fail torch compile
+    timeout -k 5 240 python3 torch_peers.py compile || fail torch compile
   } >"$out/single_gpu.csv"
   note single done
 fi

@@ -156,6 +156,75 @@ def gpt2_ops() -> None:
         )
 
 
+class MixedModel:
+    """GPT-2 small's tensors in bf16, with f32 master weights and a GradScaler's state."""
+
+    def __init__(self) -> None:
+        self.weights = [(0.002 * torch.randn(s, device="cuda")).bfloat16() for s in GPT2_SMALL]
+        self.grads = [1024 * weight for weight in self.weights]
+        self.masters = [weight.float() for weight in self.weights]
+        self.scale = torch.full((), 1024.0, device="cuda")
+        self.streak = torch.zeros((), dtype=torch.int32, device="cuda")
+
+    def update_scale(self, found_inf: Tensor) -> None:
+        torch._amp_update_scale_(self.scale, self.streak, found_inf, 2.0, 0.5, 2000)
+
+    def check_and_time(self, op: str, variant: str, step: Function) -> None:
+        start = [weight.float() for weight in self.weights]
+        norm = torch.nn.utils.get_total_norm(start)
+        step()
+        for weight, x in zip(self.weights, start, strict=True):
+            expected = x * (1 - 1e-6) - 1e-4 * x / (x.abs() + 1e-8 * norm)
+            torch.testing.assert_close(weight.float(), expected, rtol=2**-7, atol=1e-7)
+        bench(op, variant, sum(x.numel() for x in start), 30, step, ["graph"])
+
+
+def mixed_step() -> None:
+    """The fewest passes of PyTorch's calls: fused AdamW divides by the scale and clips in one."""
+    model = MixedModel()
+    wide = [torch.empty_like(master) for master in model.masters]
+    for master, grad in zip(model.masters, wide, strict=True):
+        master.grad = grad
+    optimizer: Any = torch.optim.AdamW(model.masters, lr=1e-4, fused=True, capturable=True)
+
+    def step() -> None:
+        norms = torch._foreach_norm(model.grads, 2, dtype=torch.float32)
+        norm = torch.linalg.vector_norm(torch.stack(norms)) / model.scale
+        optimizer.found_inf = (~norm.isfinite()).float()
+        optimizer.grad_scale = model.scale * norm.clamp_min(1.0)
+        torch._foreach_copy_(wide, model.grads)
+        optimizer.step()
+        torch._foreach_copy_(model.weights, model.masters)
+        model.update_scale(optimizer.found_inf)
+
+    model.check_and_time("mixed_step", "fused", step)
+
+
+def mixed_step_compiled() -> None:
+    model = MixedModel()
+    moments = [(torch.zeros_like(master), torch.zeros_like(master)) for master in model.masters]
+    count = torch.zeros((), device="cuda")
+
+    def update() -> Tensor:
+        squares = torch.stack([grad.float().square().sum() for grad in model.grads]).sum()
+        norm = squares.sqrt() / model.scale
+        is_finite, factor = norm.isfinite(), 1 / (model.scale * norm.clamp_min(1.0))
+        count.add_(is_finite)
+        stride, correction = 1e-4 / (1 - 0.9**count), (1 - 0.999**count).rsqrt()
+        tensors = zip(model.weights, model.grads, model.masters, moments, strict=True)
+        for weight, scaled, master, (first, second) in tensors:
+            grad = scaled.float() * factor
+            first.copy_(torch.where(is_finite, 0.9 * first + 0.1 * grad, first))
+            second.copy_(torch.where(is_finite, 0.999 * second + 0.001 * grad * grad, second))
+            new = master * (1 - 1e-6) - stride * first / (second.sqrt() * correction + 1e-8)
+            master.copy_(torch.where(is_finite, new, master))
+            weight.copy_(master)
+        return (~is_finite).float()
+
+    compiled = torch.compile(update, dynamic=False, fullgraph=True)
+    model.check_and_time("mixed_step_compiled", "compile", lambda: model.update_scale(compiled()))
+
+
 def quantize_tensor(x: Tensor) -> Code:
     low, high = torch.aminmax(x)
     scale = (high - low).clamp_min(1e-30) / 255
@@ -214,7 +283,9 @@ if __name__ == "__main__":
         flat_ops()
         codec_ops("eager", lambda fn: fn)
         gpt2_ops()
+        mixed_step()
     elif sys.argv[1:] == ["compile"]:
         codec_ops("compile", lambda fn: torch.compile(fn, dynamic=False))
+        mixed_step_compiled()
     else:
         sys.exit(__doc__)

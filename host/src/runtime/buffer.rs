@@ -10,7 +10,7 @@ use rankfold_kernels::Global;
 use rankfold_kernels::protocol::device_comm::MAX_WORLD;
 
 use super::Activity;
-use crate::backend::{Imported, Sharing};
+use crate::backend::{Imported, KeepAlive, Sharing};
 use crate::{Error, Queue, Result, View, ViewMut};
 
 /// `T`s in device memory, aligned to 16 bytes at least.
@@ -88,6 +88,11 @@ impl<T: Pod> Buffer<T> {
         ViewMut::from(self).write(values)
     }
 
+    /// [`write`](Self::write) for a buffer that several of our own objects hold, all on its queue.
+    pub(crate) fn write_shared(&self, values: &[T]) -> Result<()> {
+        View::from(self).write(values)
+    }
+
     pub(crate) fn zeros(queue: &Queue, len: usize, registry: Option<u64>) -> Result<Self> {
         let buffer = Self::uninitialized(queue, len, registry)?;
         buffer.allocation.fill(0)?;
@@ -105,7 +110,8 @@ impl<T: Pod> Buffer<T> {
     ) -> Result<Self> {
         let (address, bytes) = (mapping.address(), len * size_of::<T>());
         let (queue, registry, mapping) = (queue.clone(), Some(registry), Some(mapping));
-        let allocation = Allocation { queue, address, bytes, registry, is_unused: false, mapping };
+        let allocation =
+            Allocation { queue, address, bytes, registry, is_unused: false, mapping, lender: None };
         let offsets = Vec::from_iter(addresses.iter().map(|theirs| theirs.wrapping_sub(address)));
         let (table, offsets) =
             (allocation.peer_offsets().address(), bytemuck::cast_slice(&offsets));
@@ -113,6 +119,23 @@ impl<T: Pod> Buffer<T> {
         allocation.queue.copy(offsets.len(), |to| unsafe { to.write(table, offsets) })?;
         allocation.fill(0)?;
         Ok(Self { allocation: Arc::new(allocation), len, element: PhantomData })
+    }
+
+    /// # Safety
+    /// `len` elements at `address` stay allocated while `lender` lives, and the queue's work on them is in order with all other.
+    #[cfg(feature = "cudarc")]
+    pub(crate) unsafe fn lent(queue: &Queue, address: u64, len: usize, lender: KeepAlive) -> Self {
+        let (queue, bytes, lender) = (queue.clone(), len * size_of::<T>(), Some(lender));
+        let allocation = Allocation {
+            queue,
+            address,
+            bytes,
+            registry: None,
+            is_unused: false,
+            mapping: None,
+            lender,
+        };
+        Self { allocation: Arc::new(allocation), len, element: PhantomData }
     }
 
     fn uninitialized(queue: &Queue, len: usize, registry: Option<u64>) -> Result<Self> {
@@ -145,6 +168,8 @@ pub(crate) struct Allocation {
     pub is_unused: bool,
     /// Present if it is not from a pool, but has been exported to other processes.
     mapping: Option<Box<dyn Imported>>,
+    /// Present if it is the caller's, and frees it when dropped.
+    lender: Option<KeepAlive>,
 }
 
 impl Allocation {
@@ -165,6 +190,7 @@ impl Allocation {
             registry: None,
             is_unused: false,
             mapping: None,
+            lender: None,
         })
     }
 
@@ -202,8 +228,10 @@ fn no_room(queue: &Queue, bytes: u128) -> Error {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if let Some(mapping) = self.mapping.take() {
-            self.queue.device().retired().keep(&Activity::of_queue(&self.queue), Arc::new(mapping));
+        if let Some(owner) =
+            self.mapping.take().map(|mapping| Arc::new(mapping) as KeepAlive).or(self.lender.take())
+        {
+            self.queue.device().retired().keep(&Activity::of_queue(&self.queue), owner);
         } else if self.bytes > 0 {
             let _no_new_capture = self.queue.state();
             // SAFETY: every use was enqueued on this queue. A graph or a group that could make

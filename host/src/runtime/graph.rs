@@ -46,7 +46,7 @@ impl Queue {
         {
             let (_operation, mut state) = (self.lock_operation(), self.state());
             self.refuse_during_capture("begin a capture")?;
-            state.refuse_if_blocked("begin a capture")?;
+            state.expect_capturable()?;
             self.stream().begin_capture()?;
             (state.captured, state.leads_capture) = (Some(Captured::by_this_thread()), true);
             state.captures += 1;
@@ -95,7 +95,7 @@ impl Queue {
             // The replays of any other capture's graph would not be ordered with the helper's work.
             return self.refuse_during_capture("use a second queue, except in `Queue::capture`,");
         }
-        states[1].refuse_if_blocked("begin a capture")?;
+        states[1].expect_capturable()?;
         helper.stream().follow(self.stream())?;
         states[0].forked.push(helper.clone());
         states[1].captured = Some(Captured::by_this_thread());

@@ -49,6 +49,8 @@ pub(crate) struct QueueState {
     /// Whether that capture began here, and if so the other queues that take part in it.
     pub leads_capture: bool,
     pub forked: Vec<Queue>,
+    /// Set on a stream on which safe code can enqueue work that our graph would know nothing of.
+    pub refuses_captures: bool,
     /// The number of captures that have begun here.
     pub captures: u64,
     /// The resets under way, and the split all-reduces whose second half is yet to be enqueued.
@@ -300,6 +302,17 @@ impl QueueState {
             }
             _ => Ok(()),
         }
+    }
+
+    pub(super) fn expect_capturable(&self) -> Result<()> {
+        if self.refuses_captures {
+            return Err(Error::invalid(
+                "the queue",
+                "over a stream of cudarc's",
+                "captured with cudarc",
+            ));
+        }
+        self.refuse_if_blocked("begin a capture")
     }
 
     pub fn refuse_if_blocked(&self, action: &'static str) -> Result<()> {

@@ -98,6 +98,13 @@ impl<'a, T: Pod> View<'a, T> {
         })?;
         Ok(values)
     }
+
+    pub(super) fn write(self, values: &[T]) -> Result<()> {
+        expect_len("values", values.len(), self.len())?;
+        let Region { queue, address, bytes, .. } = self.region;
+        // SAFETY: a view's memory is live, and the lengths agree.
+        queue.copy(bytes, |to| unsafe { to.write(address, bytemuck::cast_slice(values)) })
+    }
 }
 
 impl<'a, T: Pod> ViewMut<'a, T> {
@@ -148,10 +155,7 @@ impl<'a, T: Pod> ViewMut<'a, T> {
 
     /// Waits for the queue, then replaces the elements with as many `values`.
     pub fn write(&mut self, values: &[T]) -> Result<()> {
-        expect_len("values", values.len(), self.len())?;
-        let Region { queue, address, bytes, .. } = self.0.region;
-        // SAFETY: a view's memory is live, and the lengths agree.
-        queue.copy(bytes, |to| unsafe { to.write(address, bytemuck::cast_slice(values)) })
+        self.0.write(values)
     }
 }
 

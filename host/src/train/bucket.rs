@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rankfold_kernels::Global;
+use rankfold_kernels::float::FloatType;
 use rankfold_kernels::local::train::int8;
 use rankfold_kernels::local::train::map::ClipArgs;
 use rankfold_kernels::local::train::reduce::{Form, Squares};
@@ -13,11 +14,11 @@ use rankfold_kernels::local::train::tiles::Flat;
 
 use super::call::{Access, Call, Place};
 use super::elementwise::{Factor, Way};
-use super::list::{Tensor, TensorList, place_densely};
+use super::list::{Tensor, TensorList, place_in_order};
 use super::quantizer::Int8Kernels;
 use super::stages::{Job, Stages};
 use super::{Elementwise, Scalar, Update, debug_with_queue};
-use crate::runtime::expect_len;
+use crate::runtime::{Region, expect_len};
 use crate::{Buffer, Element, Queue, Result, View, ViewMut};
 
 /// A list of tensors, each with its place in a *bucket*: one flat buffer of any element type.
@@ -28,7 +29,7 @@ use crate::{Buffer, Element, Queue, Result, View, ViewMut};
 ///
 /// Like a [`Graph`](crate::Graph), a plan keeps its tensors' memory alive, and borrows nothing: go
 /// on using the buffers as before. Its scratch is 28 bytes for each 2048 elements of a tensor or
-/// part of that, and 8 for each tensor.
+/// part of that, and 24 for each tensor.
 ///
 /// ```
 /// use rankfold::train::BucketPlan;
@@ -45,16 +46,46 @@ use crate::{Buffer, Element, Queue, Result, View, ViewMut};
 /// ```
 pub struct BucketPlan<T> {
     pub(super) list: Arc<TensorList>,
+    /// What the latest exchange of these tensors, as gradients, tells an optimizer to leave out.
+    pub(super) skips: Arc<Buffer<u32>>,
     /// For each tile.
-    owners: Buffer<u32>,
     partials: Buffer<u64>,
     /// For each tensor.
-    firsts: Buffer<u32>,
+    segments: Buffer<[u64; 2]>,
     factors: Buffer<f32>,
     elementwise: Elementwise,
     squares: Stages,
     int8: Int8Kernels,
     element: PhantomData<T>,
+}
+
+/// In place of the element type of a [plan whose tensors have several](BucketPlan::mixed).
+#[derive(Debug)]
+pub enum Mixed {}
+
+/// A tensor of any element type. It converts from a `&mut Buffer` and a [`ViewMut`].
+pub struct AnyTensor<'a> {
+    region: Region<'a>,
+    dtype: FloatType,
+}
+
+impl BucketPlan<Mixed> {
+    /// [`new`](Self::new) for tensors of different element types, such as `bf16` matrices and `f32` norm weights.
+    ///
+    /// ```
+    /// # use rankfold::{Device, Queue, bf16, train::BucketPlan};
+    /// # let queue = Queue::new(&Device::auto()?)?;
+    /// let (mut matrix, mut gains) = (queue.zeros::<bf16>(16)?, queue.zeros::<f32>(4)?);
+    /// let plan = BucketPlan::mixed(&queue, [(&mut matrix).into(), (&mut gains).into()])?;
+    /// assert_eq!(plan.bucket_len(), 20);
+    /// # Ok::<(), rankfold::Error>(())
+    /// ```
+    pub fn mixed<'a>(
+        queue: &Queue,
+        tensors: impl IntoIterator<Item = AnyTensor<'a>>,
+    ) -> Result<Self> {
+        Self::dense(queue, collect(queue, tensors)?)
+    }
 }
 
 impl<T: Element> BucketPlan<T> {
@@ -64,9 +95,7 @@ impl<T: Element> BucketPlan<T> {
         queue: &Queue,
         tensors: impl IntoIterator<Item = impl Into<ViewMut<'a, T>>>,
     ) -> Result<Self> {
-        let mut tensors = collect(queue, tensors)?;
-        let bucket_len = place_densely(&mut tensors, 0);
-        Self::of(queue, tensors, bucket_len)
+        Self::dense(queue, collect(queue, tensors.into_iter().map(|each| each.into().into()))?)
     }
 
     /// [`new`](Self::new) with an offset for each tensor, in elements. Their ranges are disjoint
@@ -77,12 +106,14 @@ impl<T: Element> BucketPlan<T> {
         offsets: &[usize],
         bucket_len: usize,
     ) -> Result<Self> {
-        let mut tensors = collect(queue, tensors)?;
+        let mut tensors = collect(queue, tensors.into_iter().map(|each| each.into().into()))?;
         expect_len("offsets", offsets.len(), tensors.len())?;
         tensors.iter_mut().zip(offsets).for_each(|(tensor, &offset)| tensor.offset = offset);
         Self::of(queue, tensors, bucket_len)
     }
+}
 
+impl<T> BucketPlan<T> {
     /// The length that a bucket must have.
     pub fn bucket_len(&self) -> usize {
         self.list.bucket_len
@@ -125,7 +156,7 @@ impl<T: Element> BucketPlan<T> {
         let (squares, factors) =
             (call.input("squares", squares.into(), len)?, call.scratch(&self.factors));
         let clip = ClipArgs { squares, norms: Global::new(0), factors, len: len as u64, limit };
-        let factor = Factor::Each(factors, call.scratch(&self.owners));
+        let factor = Factor::Each(factors, self.list.owners_from(0));
         // SAFETY: as in `pack`, and there is a sum and a factor for each tensor.
         unsafe {
             self.elementwise.clip(&call, clip)?;
@@ -171,7 +202,8 @@ impl<T: Element> BucketPlan<T> {
     ) -> Result<()> {
         let mut call = self.call(Access::Read)?;
         let results = call.output::<_, f64>("results", results.into(), self.count())?;
-        let job = self.job_for_each(&mut call, results, update.form());
+        let partials = call.scratch(&self.partials);
+        let job = self.job_for_each(&mut call, partials, results, update.form());
         // SAFETY: the call holds all of it.
         unsafe { self.squares.run(&call, job) }
     }
@@ -205,7 +237,8 @@ impl<T: Element> BucketPlan<T> {
         let mut call = self.call(Access::Read)?;
         let args = self.int8_args(&mut call, bucket.0, magnitudes.0, Access::Write)?;
         let residual = call.optional_output("residual", residual, self.bucket_len())?;
-        let job = self.job_for_each(&mut call, args.parameters, Form::SYMMETRIC);
+        let partials = call.scratch(&self.partials);
+        let job = self.job_for_each(&mut call, partials, args.parameters, Form::SYMMETRIC);
         // SAFETY: the call holds all of it, in the plan's lengths.
         unsafe { self.int8.encode(&call, job, int8::Args { residual, ..args }) }
     }
@@ -224,16 +257,22 @@ impl<T: Element> BucketPlan<T> {
         unsafe { self.int8.decode(&call, int8::Args { sources, ..args }) }
     }
 
-    /// The tensors are on `queue`, and of `T`.
+    fn dense(queue: &Queue, mut tensors: Vec<Tensor>) -> Result<Self> {
+        let bucket_len = place_in_order(&mut tensors, 0, 1);
+        Self::of(queue, tensors, bucket_len)
+    }
+
+    /// The tensors are on `queue`, and numbered in order.
     pub(super) fn of(queue: &Queue, tensors: Vec<Tensor>, bucket_len: usize) -> Result<Self> {
-        let list = TensorList::new(queue, T::DTYPE, tensors, bucket_len)?;
-        let tensors = (0..).zip(list.firsts.array_windows());
-        let owners: Vec<u32> =
-            tensors.flat_map(|(number, &[a, b])| (a..b).map(move |_| number)).collect();
+        let list = TensorList::new(queue, tensors, bucket_len)?;
+        let mut segments = vec![[0; 2]];
+        for (&end, len) in list.firsts[1..].iter().zip(list.lens()) {
+            segments.push([end.into(), segments[segments.len() - 1][1] + len as u64]);
+        }
         Ok(Self {
-            owners: queue.upload(&owners)?,
-            partials: queue.zeros(owners.len())?,
-            firsts: queue.upload(&list.firsts)?,
+            skips: Arc::new(queue.zeros(list.tensors.len() + 1)?),
+            partials: queue.zeros(list.tiles().count as usize)?,
+            segments: queue.upload(&segments)?,
             factors: queue.zeros(list.tensors.len())?,
             elementwise: Elementwise::new(queue)?,
             squares: Stages::load::<Squares>(queue.device())?,
@@ -243,11 +282,11 @@ impl<T: Element> BucketPlan<T> {
         })
     }
 
-    fn count(&self) -> usize {
+    pub(super) fn count(&self) -> usize {
         self.list.tensors.len()
     }
 
-    fn call(&self, access: Access) -> Result<Call<'_>> {
+    pub(super) fn call(&self, access: Access) -> Result<Call<'_>> {
         let mut call = Call::on(&self.list.queue);
         call.add("tensors", Place::List(&self.list), access)?;
         Ok(call)
@@ -264,9 +303,15 @@ impl<T: Element> BucketPlan<T> {
         unsafe { self.elementwise.map(call, self.list.tiles(), way, factor) }
     }
 
-    fn job_for_each<R>(&self, call: &mut Call<'_>, results: Global<R>, form: Form) -> Job {
-        Job::new(self.list.tiles(), call.scratch(&self.partials), results, form)
-            .for_each(call.scratch(&self.firsts), self.count())
+    pub(super) fn job_for_each<R>(
+        &self,
+        call: &mut Call<'_>,
+        partials: Global<u64>,
+        results: Global<R>,
+        form: Form,
+    ) -> Job {
+        Job::new(self.list.tiles(), partials, results, form)
+            .for_each(call.scratch(&self.segments), self.count())
     }
 
     fn int8_args<'a>(
@@ -278,7 +323,7 @@ impl<T: Element> BucketPlan<T> {
     ) -> Result<int8::Args> {
         Ok(int8::Args {
             tiles: self.list.tiles(),
-            owners: call.scratch(&self.owners),
+            owners: self.list.owners_from(0),
             codes: call.sized("bucket", bucket, self.bucket_len(), access)?,
             parameters: call.sized("magnitudes", magnitudes, self.count(), access)?,
             residual: Global::new(0),
@@ -290,19 +335,32 @@ impl<T: Element> BucketPlan<T> {
 
 debug_with_queue!(BucketPlan<T>, list.queue);
 
-fn collect<'a, T: Element>(
+impl<'a, T: Element> From<ViewMut<'a, T>> for AnyTensor<'a> {
+    fn from(view: ViewMut<'a, T>) -> Self {
+        Self { region: view.0.region, dtype: T::DTYPE }
+    }
+}
+
+impl<'a, T: Element> From<&'a mut Buffer<T>> for AnyTensor<'a> {
+    fn from(buffer: &'a mut Buffer<T>) -> Self {
+        ViewMut::from(buffer).into()
+    }
+}
+
+impl std::fmt::Debug for AnyTensor<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "AnyTensor({} bytes of {:?})", self.region.bytes, self.dtype)
+    }
+}
+
+fn collect<'a>(
     queue: &Queue,
-    tensors: impl IntoIterator<Item = impl Into<ViewMut<'a, T>>>,
+    tensors: impl IntoIterator<Item = AnyTensor<'a>>,
 ) -> Result<Vec<Tensor>> {
-    let tensor = |tensor: ViewMut<'_, T>| {
-        let view = tensor.0;
-        queue.expect_same("tensors", view.region.queue)?;
-        Ok(Tensor {
-            address: view.region.address,
-            len: view.len(),
-            offset: 0,
-            _owner: view.region.keep_alive(),
-        })
+    let tensor = |(number, AnyTensor { region, dtype })| {
+        queue.expect_same("tensors", region.queue)?;
+        let (address, len) = (region.address, region.bytes / dtype.bytes());
+        Ok(Tensor { address, len, offset: 0, dtype, number, _owner: region.keep_alive() })
     };
-    tensors.into_iter().map(Into::into).map(tensor).collect()
+    tensors.into_iter().enumerate().map(tensor).collect()
 }

@@ -5,6 +5,7 @@ use std::sync::{Arc, MutexGuard};
 use bytemuck::Pod;
 use rankfold_kernels::Global;
 use rankfold_kernels::local::train::tiles::{Flat, TILE_LEN, Tiles};
+use rankfold_kernels::local::train::{Skips, Statuses};
 
 use super::list::TensorList;
 use crate::backend::KeepAlive;
@@ -140,6 +141,16 @@ impl<'a> Call<'a> {
     pub fn scratch<T, U>(&mut self, buffer: &Buffer<T>) -> Global<U> {
         self.scratch.push(Arc::clone(&buffer.allocation) as KeepAlive);
         Global::new(buffer.allocation.address)
+    }
+
+    /// Adds a plan's [`skips`](super::BucketPlan::skips).
+    pub fn skips(&mut self, words: &Buffer<u32>) -> Skips {
+        Skips { words: self.scratch(words), tensors: words.len() as u32 - 1 }
+    }
+
+    /// The list of the status words of the queue's communicators, which lives as long as the queue.
+    pub fn statuses(&self) -> Result<Statuses> {
+        Ok(Statuses(Global::new(self.queue.watched_statuses()?)))
     }
 
     /// Enqueues a kernel, unless its grid is empty.

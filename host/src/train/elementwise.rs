@@ -141,7 +141,7 @@ impl Elementwise {
             Way::Into(flat) | Way::From(flat) => flat,
             Way::InPlace => Flat { start: 0, dtype: tiles.dtype },
         };
-        let computes = flat.dtype != tiles.dtype || !matches!(factor, Factor::None);
+        let scales = !matches!(factor, Factor::None);
         let (factor, owners) = match factor {
             Factor::None => (train::Scalar::ONE, Global::new(0)),
             Factor::All(factor) => (factor, Global::new(0)),
@@ -154,7 +154,7 @@ impl Elementwise {
             owners,
             reads_flat: matches!(way, Way::From(_)).into(),
             writes_flat: matches!(way, Way::Into(_)).into(),
-            computes: computes.into(),
+            scales: scales.into(),
         };
         // SAFETY: the caller has the same duties.
         unsafe { call.launch(&self.map, Shape::new(tiles.count, BLOCK), &args) }

@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use rankfold_kernels::Global;
 use rankfold_kernels::float::FloatType;
-use rankfold_kernels::local::train::optimize::{Factor, Operands};
 use rankfold_kernels::local::train::tiles::Tiles;
+use rankfold_kernels::local::train::{self, Skips};
 
 use super::call::{Access, Call, Place};
 use super::list::TensorList;
 use super::{BucketPlan, Scalar};
 use crate::runtime::expect_len;
-use crate::{Buffer, Element, Error, Result, View};
+use crate::{Buffer, Element, Result, View};
 
 /// The gradients for one step of an optimizer, of any element type.
 ///
@@ -20,14 +20,26 @@ use crate::{Buffer, Element, Error, Result, View};
 /// unpacking into the step, and from a `&BucketPlan` of tensors as long as the parameters.
 ///
 /// A step is skipped, with or without a factor, while its queue has a collective's failure to
-/// report.
+/// report. From the plan that a [`GradientSync`](super::GradientSync) was built for, it also leaves out the
+/// tensors that no rank used in the latest exchange, or all if a rank abandoned that.
 #[derive(Clone, Copy)]
 #[must_use]
 pub struct Gradients<'a> {
     place: Place<'a>,
     dtype: FloatType,
     factor: Scalar<'a>,
+    /// A loss scaler's.
+    second_factor: Scalar<'a>,
+    skips: Option<&'a Buffer<u32>>,
     copy: Option<&'a Arc<TensorList>>,
+}
+
+/// Gradients that have passed their checks, as a launch takes them.
+pub(super) struct Operands {
+    pub gradients: Tiles,
+    pub copy: Tiles,
+    pub factors: [train::Scalar; 2],
+    pub skips: Skips,
 }
 
 impl<'a> Gradients<'a> {
@@ -44,24 +56,23 @@ impl<'a> Gradients<'a> {
         Self { copy: Some(&tensors.list), ..self }
     }
 
-    /// Checks them against the parameters. Returns the call, its operands and the factor.
-    pub(super) fn begin(
-        self,
-        parameters: &'a Arc<TensorList>,
-    ) -> Result<(Call<'a>, Operands, Factor)> {
+    /// `skips` has a word for each [number](super::list::Tensor::number) of the parameters' model, and one more.
+    pub(super) fn of_list(list: &'a Arc<TensorList>, skips: &'a Buffer<u32>) -> Self {
+        Self { skips: Some(skips), ..Self::new(Place::List(list), FloatType::F32) }
+    }
+
+    pub(super) fn unscaled_by(self, factor: &'a Buffer<f32>) -> Self {
+        Self { second_factor: factor.into(), ..self }
+    }
+
+    /// Checks them against the parameters.
+    pub(super) fn begin(self, parameters: &'a Arc<TensorList>) -> Result<(Call<'a>, Operands)> {
         let mut call = Call::on(&parameters.queue);
         call.add("parameters", Place::List(parameters), Access::Write)?;
         let mut add = |name, place, access| {
             call.add(name, place, access)?;
             match place {
-                Place::List(list) => match parameters.difference(list.lens()) {
-                    Some((actual, expected)) => Err(Error::invalid(
-                        name,
-                        format!("a list with {actual}"),
-                        format!("one with {expected}"),
-                    )),
-                    None => Ok(list.tiles()),
-                },
+                Place::List(list) => parameters.expect_alike(name, list).map(|()| list.tiles()),
                 Place::Buffer(bucket) => {
                     expect_len(name, bucket.bytes / self.dtype.bytes(), parameters.bucket_len)?;
                     Ok(self.without_table(bucket.address))
@@ -71,13 +82,23 @@ impl<'a> Gradients<'a> {
         let gradients = add("gradients", self.place, Access::Read)?;
         let copy = self.copy.map(|list| add("unpacked_into", Place::List(list), Access::Write));
         let copy = copy.unwrap_or(Ok(self.without_table(0)))?;
-        let given = self.factor.add_to(&mut call, "factor")?;
-        let factor = Factor { given, statuses: Global::new(parameters.queue.watched_statuses()?) };
-        Ok((call, Operands { parameters: parameters.tiles(), gradients, copy }, factor))
+        let factors = [
+            self.factor.add_to(&mut call, "factor")?,
+            self.second_factor.add_to(&mut call, "factor")?,
+        ];
+        let skips = self.skips.map_or(Skips::NONE, |words| call.skips(words));
+        Ok((call, Operands { gradients, copy, factors, skips }))
     }
 
-    fn new<T: Element>(place: Place<'a>) -> Self {
-        Self { place, dtype: T::DTYPE, factor: 1.0.into(), copy: None }
+    fn new(place: Place<'a>, dtype: FloatType) -> Self {
+        Self {
+            place,
+            dtype,
+            factor: 1.0.into(),
+            second_factor: 1.0.into(),
+            skips: None,
+            copy: None,
+        }
     }
 
     fn without_table(self, start: u64) -> Tiles {
@@ -87,7 +108,7 @@ impl<'a> Gradients<'a> {
 
 impl<'a, T: Element> From<View<'a, T>> for Gradients<'a> {
     fn from(bucket: View<'a, T>) -> Self {
-        Self::new::<T>(Place::Buffer(bucket.region))
+        Self::new(Place::Buffer(bucket.region), T::DTYPE)
     }
 }
 
@@ -97,9 +118,9 @@ impl<'a, T: Element> From<&'a Buffer<T>> for Gradients<'a> {
     }
 }
 
-impl<'a, T: Element> From<&'a BucketPlan<T>> for Gradients<'a> {
+impl<'a, T> From<&'a BucketPlan<T>> for Gradients<'a> {
     fn from(tensors: &'a BucketPlan<T>) -> Self {
-        Self::new::<T>(Place::List(&tensors.list))
+        Self::of_list(&tensors.list, &tensors.skips)
     }
 }
 

@@ -6,7 +6,7 @@ use rankfold_kernels::Global;
 use rankfold_kernels::float::FloatType;
 use rankfold_kernels::local::train::tiles::{TILE_LEN, Tiles, table_row};
 
-use super::call::{MAX_LEN, tile_count};
+use super::call::MAX_LEN;
 use crate::backend::KeepAlive;
 use crate::{Buffer, Error, Queue, Result};
 
@@ -16,7 +16,6 @@ const MAX_TENSORS: usize = 1 << 30;
 /// It keeps the tensors alive. They are disjoint, and so are their places.
 pub(super) struct TensorList {
     pub queue: Queue,
-    pub dtype: FloatType,
     pub tensors: Vec<Tensor>,
     pub bucket_len: usize,
     /// Each tensor's first tile, and then the number of all.
@@ -24,6 +23,8 @@ pub(super) struct TensorList {
     /// The tensors that have elements, by address.
     memory: Vec<Range<u64>>,
     table: Buffer<[u64; 2]>,
+    /// The [number](Tensor::number) of each tile's tensor.
+    owners: Buffer<u32>,
 }
 
 #[derive(Clone)]
@@ -31,18 +32,16 @@ pub(super) struct Tensor {
     pub address: u64,
     pub len: usize,
     pub offset: usize,
+    pub dtype: FloatType,
+    /// Its place in the list, or that of the model's tensor that it is a piece of.
+    pub number: usize,
     /// Absent for the caller's own memory.
     pub _owner: Option<KeepAlive>,
 }
 
 impl TensorList {
     /// The tensors are on `queue`, for which this waits.
-    pub fn new(
-        queue: &Queue,
-        dtype: FloatType,
-        tensors: Vec<Tensor>,
-        bucket_len: usize,
-    ) -> Result<Self> {
+    pub fn new(queue: &Queue, tensors: Vec<Tensor>, bucket_len: usize) -> Result<Self> {
         if tensors.len() > MAX_TENSORS {
             return Err(Error::invalid(
                 "tensors",
@@ -63,11 +62,8 @@ impl TensorList {
                 ));
             }
         }
-        let size = dtype.bytes() as u64;
-        let sorted = |argument, start: fn(&Tensor) -> u64, size: u64| {
-            let ranges =
-                tensors.iter().map(|each| start(each)..start(each) + size * each.len as u64);
-            sort_disjoint(ranges).map_err(|(a, b)| {
+        let sorted = |argument, range: fn(&Tensor) -> Range<u64>| {
+            sort_disjoint(tensors.iter().map(range)).map_err(|(a, b)| {
                 Error::invalid(
                     argument,
                     format!("such that tensors {a} and {b} overlap"),
@@ -75,20 +71,32 @@ impl TensorList {
                 )
             })
         };
-        sorted("offsets", |tensor| tensor.offset as u64, 1)?;
-        let memory = sorted("tensors", |tensor| tensor.address, size)?;
+        sorted("offsets", |each| each.offset as u64..(each.offset + each.len) as u64)?;
+        let memory = sorted("tensors", |each| each.address..each.address_of(each.len))?;
 
-        let (mut rows, mut firsts) = (Vec::new(), vec![0]);
-        for &Tensor { address, len, offset, .. } in &tensors {
-            rows.extend((0..u64::from(tile_count(len))).map(|tile| {
-                let at = tile * u64::from(TILE_LEN);
-                let len = (len as u64 - at).min(TILE_LEN.into()) as u32;
-                table_row(address + at * size, offset as u64 + at, len)
-            }));
+        let (mut rows, mut owners, mut firsts) = (Vec::new(), Vec::new(), vec![0]);
+        for tensor in &tensors {
+            let Tensor { len, offset, dtype, number, .. } = *tensor;
+            for at in (0..len).step_by(TILE_LEN as usize) {
+                let len = (len - at).min(TILE_LEN as usize) as u32;
+                rows.push(table_row(tensor.address_of(at), (offset + at) as u64, len, dtype));
+                owners.push(number as u32);
+            }
             firsts.push(rows.len() as u32);
         }
-        let table = queue.upload(&rows)?;
-        Ok(Self { queue: queue.clone(), dtype, tensors, bucket_len, firsts, memory, table })
+        let (table, owners) = (queue.upload(&rows)?, queue.upload(&owners)?);
+        Ok(Self { queue: queue.clone(), tensors, bucket_len, firsts, memory, table, owners })
+    }
+
+    /// The type of all its tensors, or else `f32`, which holds any value of theirs.
+    pub fn common_type(&self) -> FloatType {
+        let types = self.tensors.iter().map(|tensor| tensor.dtype);
+        types.reduce(|a, b| if a == b { a } else { FloatType::F32 }).unwrap_or(FloatType::F32)
+    }
+
+    /// Those of the tiles from this tensor on.
+    pub fn owners_from(&self, tensor: usize) -> Global<u32> {
+        Global::new(self.owners.address()).at(self.firsts[tensor].into())
     }
 
     pub fn tiles(&self) -> Tiles {
@@ -98,7 +106,7 @@ impl TensorList {
     pub fn tiles_of(&self, tensors: Range<usize>) -> Tiles {
         let (first, end) = (self.firsts[tensors.start], self.firsts[tensors.end]);
         let table = Global::new(self.table.address()).at(first.into());
-        Tiles { table, start: 0, len: 0, count: end - first, dtype: self.dtype }
+        Tiles { table, start: 0, len: 0, count: end - first, dtype: FloatType::F32 }
     }
 
     pub fn lens(&self) -> impl ExactSizeIterator<Item = usize> {
@@ -110,19 +118,15 @@ impl TensorList {
         self.tensors.iter().map(|tensor| tensor.offset..tensor.offset + tensor.len)
     }
 
-    /// Says how tensors of these lengths differ from the list's, if they do.
-    pub fn difference(
-        &self,
-        lens: impl ExactSizeIterator<Item = usize>,
-    ) -> Option<(String, String)> {
-        if lens.len() != self.tensors.len() {
-            return Some((
-                format!("{} tensors", lens.len()),
-                format!("{} tensors", self.tensors.len()),
-            ));
-        }
-        let (number, lens) = lens.zip(self.lens()).enumerate().find(|(_, (a, b))| a != b)?;
-        Some((format!("{} elements in tensor {number}", lens.0), format!("{} elements", lens.1)))
+    /// Checks that the list named `argument` has tensors as long as these.
+    pub fn expect_alike(&self, argument: &'static str, other: &Self) -> Result<()> {
+        difference(other.lens(), self.lens()).map_or(Ok(()), |(actual, expected)| {
+            Err(Error::invalid(
+                argument,
+                format!("a list with {actual}"),
+                format!("one with {expected}"),
+            ))
+        })
     }
 
     pub fn overlaps(&self, bytes: &Range<u64>) -> bool {
@@ -135,12 +139,34 @@ impl TensorList {
     }
 }
 
-/// Places the tensors back to back from `start` on, and returns where they end.
-pub(super) fn place_densely(tensors: &mut [Tensor], start: usize) -> usize {
-    tensors.iter_mut().fold(start, |offset, tensor| {
-        tensor.offset = offset;
-        offset.saturating_add(tensor.len)
-    })
+impl Tensor {
+    pub fn address_of(&self, element: usize) -> u64 {
+        self.address + (element * self.dtype.bytes()) as u64
+    }
+}
+
+/// Places the tensors one after another from `start` on, and returns where they end. Each that has
+/// elements lies a multiple of `alignment` past `start`.
+pub(super) fn place_in_order(tensors: &mut [Tensor], start: usize, alignment: usize) -> usize {
+    let len = tensors.iter_mut().fold(0usize, |end, tensor| {
+        let at =
+            if tensor.len == 0 { end } else { end.div_ceil(alignment).saturating_mul(alignment) };
+        tensor.offset = start.saturating_add(at);
+        at.saturating_add(tensor.len)
+    });
+    start.saturating_add(len)
+}
+
+/// Says how the lengths of `theirs` differ from `ours`, if they do: what each has.
+pub(super) fn difference(
+    theirs: impl ExactSizeIterator<Item = usize>,
+    ours: impl ExactSizeIterator<Item = usize>,
+) -> Option<(String, String)> {
+    if theirs.len() != ours.len() {
+        return Some((format!("{} tensors", theirs.len()), format!("{} tensors", ours.len())));
+    }
+    let (number, lens) = theirs.zip(ours).enumerate().find(|(_, (a, b))| a != b)?;
+    Some((format!("{} elements in tensor {number}", lens.0), format!("{} elements", lens.1)))
 }
 
 /// The ranges that are not empty, in order, or else the numbers of two that overlap.

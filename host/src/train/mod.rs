@@ -33,17 +33,27 @@
 //! Any address works, and any length up to 2^40 unless a type says otherwise.
 //!
 //! A result of one value is a buffer of length 1, and stays on the device.
+//!
+//! # 16-bit weights
+//! An optimizer keeps an `f32` *master* copy of each 16-bit parameter, steps on that, and writes its
+//! rounding to the parameter in the same pass. So updates that are too small for 16 bits add up. Where you
+//! have written another value to a parameter, the next step starts from that.
 
 mod adamw;
 mod bucket;
 mod call;
+#[cfg(feature = "cudarc")]
+mod cudarc;
 mod elementwise;
 mod gradients;
+mod groups;
 mod list;
 mod one_bit;
+mod optimizer;
 mod quantizer;
 mod reducer;
 mod scalar;
+mod scaler;
 mod selector;
 mod sgd;
 mod stages;
@@ -51,15 +61,20 @@ mod state;
 mod sync;
 
 pub use adamw::{AdamW, AdamWBuilder};
-pub use bucket::BucketPlan;
+pub use bucket::{AnyTensor, BucketPlan, Mixed};
+#[cfg(feature = "cudarc")]
+pub use cudarc::OnComm;
 pub use elementwise::Elementwise;
 pub use gradients::Gradients;
+pub use groups::ParameterGroup;
+pub use optimizer::OptimizerSettings;
 pub use quantizer::{Int8, Quantizer};
 pub use reducer::{Reducer, Statistic, Update};
 pub use scalar::Scalar;
+pub use scaler::{LossScaler, LossScalerBuilder};
 pub use selector::Selector;
-pub use sgd::Sgd;
-pub use sync::{Compression, GradientSync, GradientSyncBuilder};
+pub use sgd::{Sgd, SgdBuilder};
+pub use sync::{Compression, GradientSync, GradientSyncBuilder, ShardedOptimizer};
 
 /// Implements `Debug` with the name of a type and its queue.
 macro_rules! debug_with_queue {

@@ -9,7 +9,8 @@ use crate::{Buffer, Error, Result, View};
 /// A factor or a learning rate, which the host gives or which lies on the device.
 ///
 /// It converts from an `f32`, and from a buffer or view of one `f32`, which is read when the
-/// operation runs. Only the latter can change between the replays of a graph.
+/// operation runs. Only the latter can change between the replays of a graph. A learning rate can also
+/// be a buffer with one for each [group](super::ParameterGroup).
 #[derive(Clone, Copy, Debug)]
 pub struct Scalar<'a>(Source<'a>);
 
@@ -29,11 +30,24 @@ impl<'a> Scalar<'a> {
         })
     }
 
-    pub(super) fn add_as_rate(self, call: &mut Call<'a>) -> Result<train::Scalar> {
-        if let Source::Host(rate) = self.0 {
-            check_finite_from_zero("learning_rate", rate.into())?;
+    /// Also says whether it has a rate for each of that many groups, and not one for all.
+    pub(super) fn add_as_rate(
+        self,
+        call: &mut Call<'a>,
+        groups: usize,
+    ) -> Result<(train::Scalar, bool)> {
+        const NAME: &str = "learning_rate";
+        match self.0 {
+            Source::Host(rate) => check_finite_from_zero(NAME, rate.into())?,
+            Source::Device(rates) if rates.len() != 1 => {
+                return Ok((
+                    train::Scalar { address: call.input(NAME, rates, groups)?, value: 0.0 },
+                    true,
+                ));
+            }
+            Source::Device(_) => {}
         }
-        self.add_to(call, "learning_rate")
+        Ok((self.add_to(call, NAME)?, false))
     }
 }
 

@@ -1,15 +1,11 @@
 //! Stochastic gradient descent.
 
-use std::sync::Arc;
+use super::optimizer::{Optimizer, OptimizerSettings, Rule, state_methods};
+use super::{BucketPlan, Gradients, ParameterGroup, Scalar, debug_with_queue};
+use crate::Result;
 
-use rankfold_kernels::local::train::optimize::{self, BLOCK, FactorArgs, SgdArgs};
-
-use super::list::TensorList;
-use super::scalar::check_finite_from_zero;
-use super::{BucketPlan, Gradients, Scalar, debug_with_queue};
-use crate::{Buffer, Function, Result, Shape};
-
-/// SGD with weight decay, in two launches for all parameters. It keeps their memory alive.
+/// SGD with weight decay and momentum, in two launches for all parameters. It keeps their memory alive, and
+/// 16-bit ones have [master weights](super#16-bit-weights).
 ///
 /// ```
 /// use rankfold::train::{BucketPlan, Sgd};
@@ -23,47 +19,78 @@ use crate::{Buffer, Function, Result, Shape};
 /// # Ok::<(), rankfold::Error>(())
 /// ```
 pub struct Sgd {
-    parameters: Arc<TensorList>,
-    decay: f32,
-    factor: Buffer<f32>,
-    read_factor: Function<FactorArgs>,
-    kernel: Function<SgdArgs>,
+    optimizer: Optimizer,
+}
+
+/// The settings of an [`Sgd`]. By default it has neither decay nor momentum.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct SgdBuilder {
+    momentum: f64,
+    is_nesterov: bool,
+    decay: f64,
+    groups: Vec<ParameterGroup>,
+}
+
+impl SgdBuilder {
+    /// From 0 to below 1. Above 0, it takes an `f32` for each parameter.
+    pub fn momentum(self, momentum: f64) -> Self {
+        Self { momentum, ..self }
+    }
+
+    /// Whether to take Nesterov's form, which needs a momentum.
+    pub fn nesterov(self, is_nesterov: bool) -> Self {
+        Self { is_nesterov, ..self }
+    }
+
+    /// Finite, and 0 or more.
+    pub fn weight_decay(self, decay: f64) -> Self {
+        Self { decay, ..self }
+    }
+
+    /// Adds a group of tensors with settings of their own.
+    pub fn group(mut self, group: ParameterGroup) -> Self {
+        self.groups.push(group);
+        self
+    }
+
+    /// Makes the optimizer for the tensors of `parameters`.
+    pub fn build<T>(&self, parameters: &BucketPlan<T>) -> Result<Sgd> {
+        Ok(Sgd { optimizer: Optimizer::new(&self.clone().into(), &parameters.list)? })
+    }
+}
+
+impl From<SgdBuilder> for OptimizerSettings {
+    fn from(SgdBuilder { momentum, is_nesterov, decay, groups }: SgdBuilder) -> Self {
+        Self { rule: Rule::Sgd { momentum, is_nesterov }, decay, groups }
+    }
 }
 
 impl Sgd {
-    /// `weight_decay` is finite, and 0 or more.
+    /// Without momentum. `weight_decay` is finite, and 0 or more.
     pub fn new<T>(parameters: &BucketPlan<T>, weight_decay: f32) -> Result<Self> {
-        check_finite_from_zero("weight_decay", weight_decay.into())?;
-        let parameters = Arc::clone(&parameters.list);
-        let queue = &parameters.queue;
-        queue.watched_statuses()?;
-        Ok(Self {
-            decay: weight_decay,
-            factor: queue.zeros(1)?,
-            read_factor: queue.device().load_embedded::<optimize::ReadFactor>()?,
-            kernel: queue.device().load_embedded::<optimize::Sgd>()?,
-            parameters,
-        })
+        Self::builder().weight_decay(weight_decay.into()).build(parameters)
     }
 
-    /// Replaces each parameter `p` by `fma(-learning_rate, fma(weight_decay, p, g), p)`, computed
-    /// in `f32`.
+    /// The default settings.
+    pub fn builder() -> SgdBuilder {
+        SgdBuilder::default()
+    }
+
+    /// Replaces each parameter `p` by `fma(-learning_rate, d, p)`, computed in `f32`, where `d` is
+    /// `fma(weight_decay, p, g)`.
+    ///
+    /// With a momentum `μ`, the buffer `b` becomes `fma(μ, b, d)` and takes the place of `d`. Nesterov's
+    /// form takes `fma(μ, b, d)` of the new `b`.
     pub fn step<'a>(
         &mut self,
         gradients: impl Into<Gradients<'a>>,
         learning_rate: impl Into<Scalar<'a>>,
     ) -> Result<()> {
-        let (mut call, operands, factor) = gradients.into().begin(&self.parameters)?;
-        let rate = learning_rate.into().add_as_rate(&mut call)?;
-        let output = call.scratch(&self.factor);
-        let args = SgdArgs { operands, factor: output, rate, decay: self.decay };
-        // SAFETY: the call holds all of it but the list of statuses, which the queue does. The
-        // lengths agree.
-        unsafe {
-            call.launch(&self.read_factor, Shape::new(1, 1), &FactorArgs { factor, output })?;
-            call.launch(&self.kernel, Shape::new(operands.parameters.count, BLOCK), &args)
-        }
+        self.optimizer.step(gradients.into(), learning_rate.into())
     }
+
+    state_methods!();
 }
 
-debug_with_queue!(Sgd, parameters.queue);
+debug_with_queue!(Sgd, optimizer.parameters.queue);

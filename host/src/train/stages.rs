@@ -1,7 +1,7 @@
 //! The two launches of a reduction.
 
 use rankfold_kernels::local::train::reduce::{
-    Args, FINISH_BLOCK, Finish, FinishArgs, Form, Partial, SHARED_BYTES,
+    Args, FINISH_BLOCK, Finish, FinishArgs, Form, Partial, SHARED_BYTES, Segments,
 };
 use rankfold_kernels::local::train::tiles::{BLOCK, Runs, Tiles};
 use rankfold_kernels::{Entry, Global};
@@ -27,8 +27,8 @@ pub(super) struct Job {
     results: u64,
     form: Form,
     addend: Global<f32>,
-    /// Each tensor's first tile, and the number of tensors.
-    segments: Option<(Global<u32>, u32)>,
+    /// The table of [`Segments`], and the number of tensors.
+    table: Option<(Global<[u64; 2]>, u32)>,
 }
 
 impl Stages {
@@ -46,14 +46,9 @@ impl Stages {
     /// # Safety
     /// All of the job's memory is the call's and is large enough, and the kernels are its device's.
     pub unsafe fn run(&self, call: &Call<'_>, job: Job) -> Result<()> {
-        let Job { tiles, partials, results, form, addend, segments } = job;
-        let (runs, count) = if segments.is_some() {
-            (Runs { tiles, each: 1 }, tiles.count)
-        } else {
-            runs(tiles, MAX_RUNS)
-        };
-        let (firsts, grid) = segments.unwrap_or((Global::new(0), 1));
-        let finish = FinishArgs { partials, firsts, results, len: tiles.len, count, form };
+        let (Job { partials, results, form, addend, .. }, (runs, segments, grid)) =
+            (job, job.division());
+        let (finish, count) = (FinishArgs { partials, segments, results, form }, segments.count);
         let shape = |grid, block| Shape::new(grid, block).shared_bytes(SHARED_BYTES);
         // SAFETY: the caller vouches for the memory.
         unsafe {
@@ -72,13 +67,20 @@ impl Job {
             results: result.address(),
             form,
             addend: Global::new(0),
-            segments: None,
+            table: None,
         }
     }
 
     /// A result for each tensor, with a partial result for each tile.
-    pub fn for_each(self, firsts: Global<u32>, tensors: usize) -> Self {
-        Self { segments: Some((firsts, tensors as u32)), ..self }
+    pub fn for_each(self, table: Global<[u64; 2]>, tensors: usize) -> Self {
+        Self { table: Some((table, tensors as u32)), ..self }
+    }
+
+    /// Its runs, which of those go into each result, and the number of results.
+    pub fn division(self) -> (Runs, Segments, u32) {
+        let (tiles, (table, results)) = (self.tiles, self.table.unwrap_or((Global::new(0), 1)));
+        let (runs, count) = runs(tiles, if self.table.is_some() { u32::MAX } else { MAX_RUNS });
+        (runs, Segments { table, len: tiles.len, count }, results)
     }
 
     pub fn adding(self, addend: Global<f32>) -> Self {

@@ -180,15 +180,43 @@ impl Selection {
     }
 }
 
-/// One step of SGD on `gradients` times `factor`. A factor of NaN skips it.
-pub fn sgd<T: Float>(parameters: &mut [T], gradients: &[f32], factor: f32, rate: f32, decay: f32) {
-    assert_eq!(parameters.len(), gradients.len());
-    if factor.is_nan() {
-        return;
-    }
-    for (parameter, gradient) in parameters.iter_mut().zip(gradients) {
-        let old = parameter.widen();
-        *parameter = T::narrow((-rate).mul_add(decay.mul_add(old, gradient * factor), old));
+/// SGD in `f32`, on weights that may be the masters of 16-bit ones.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sgd {
+    /// What a step at rate 1 takes away of a parameter, through its gradient.
+    pub decay: f32,
+    /// How much of its buffer a step keeps.
+    pub momentum: f32,
+    /// Whether a step looks one ahead.
+    pub is_nesterov: bool,
+}
+
+impl Sgd {
+    /// One step on `gradients` times `factor`. A factor of NaN skips it.
+    pub fn step(
+        self,
+        parameters: &mut [f32],
+        buffer: &mut [f32],
+        gradients: &[f32],
+        factor: f32,
+        rate: f32,
+    ) {
+        assert_eq!(parameters.len(), gradients.len());
+        if factor.is_nan() {
+            return;
+        }
+        for (i, parameter) in parameters.iter_mut().enumerate() {
+            let mut direction = self.decay.mul_add(*parameter, gradients[i] * factor);
+            if self.momentum != 0.0 {
+                buffer[i] = self.momentum.mul_add(buffer[i], direction);
+                direction = if self.is_nesterov {
+                    self.momentum.mul_add(buffer[i], direction)
+                } else {
+                    buffer[i]
+                };
+            }
+            *parameter = (-rate).mul_add(direction, *parameter);
+        }
     }
 }
 

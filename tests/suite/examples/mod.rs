@@ -4,3 +4,4 @@ mod data_parallel;
 mod experts;
 mod gradient_step;
 mod own_kernel;
+mod transformer;

@@ -186,6 +186,12 @@ impl<T: Pod> Tensors<T> {
     }
 }
 
+/// An array of saved state, if the file has it.
+pub fn saved_array(saved: &[u8], name: &str) -> Option<Vec<f32>> {
+    let tensor = safetensors::SafeTensors::deserialize(saved).unwrap().tensor(name).ok()?;
+    Some(tensor.data().chunks_exact(4).map(bytemuck::pod_read_unaligned).collect())
+}
+
 /// A property test in which each case has a new queue, and on the emulator a new schedule.
 pub fn check<S: Strategy>(
     backend: Backend,

@@ -110,7 +110,7 @@ on_both! {
             factor.write(&[new_factor]);
             rate.write(&[new_rate]);
             graph.replay().unwrap();
-            train::sgd(&mut expected, &gradients, new_factor, new_rate, 0.1);
+            train::Sgd { decay: 0.1, ..Default::default() }.step(&mut expected, &mut [], &gradients, new_factor, new_rate);
             assert_same(&parameters.read(), &expected, "the parameters");
         }
     }

@@ -8,7 +8,7 @@ use rankfold_tests::data::{Float, Type, any_bits};
 use rankfold_tests::reference::{assert_same, assert_same_bytes, convert, train};
 use rankfold_tests::{on_both, with_type};
 
-use super::bench::{Bench, Fill, Layout, check, factors, lists, types};
+use super::bench::{Bench, Fill, Layout, check, factors, lists, saved_array, types};
 
 /// How one step is given its operands.
 #[derive(Clone, Copy, Debug)]
@@ -97,24 +97,26 @@ fn steps(factors: impl Strategy<Value = f32>, most: usize) -> impl Strategy<Valu
     proptest::collection::vec(step, 1..=most)
 }
 
-fn check_sgd<T: Float>(bench: &mut Bench, lens: &[usize], decay: f32, steps: &[Step]) {
+fn check_sgd<T: Float>(bench: &mut Bench, lens: &[usize], rule: train::Sgd, steps: &[Step]) {
     let layout = bench.scattered(lens);
     let values = bench.values_for::<T>(Fill::Awkward, &layout);
-    let (parameters, mut expected) = (bench.tensors(&layout, &values), values.concat());
-    let mut sgd = Sgd::new(&parameters.plan, decay).unwrap();
+    let (parameters, mut expected) = (bench.tensors(&layout, &values), convert(&values.concat()));
+    let mut buffer = vec![0.0; expected.len()];
+    let builder = Sgd::builder().weight_decay(rule.decay.into()).momentum(rule.momentum.into());
+    let mut sgd = builder.nesterov(rule.is_nesterov).build(&parameters.plan).unwrap();
     for step in steps {
         let before = parameters.read();
         let gradients =
             step.take(bench, &layout, Fill::Awkward, &mut |g, rate| sgd.step(g, rate).unwrap());
-        train::sgd(&mut expected, &gradients, step.factor(), step.rate, decay);
-        assert_same(&parameters.read(), &expected, "the parameters");
+        rule.step(&mut expected, &mut buffer, &gradients, step.factor(), step.rate);
+        assert_same(&parameters.read(), &convert(&expected), "the parameters");
         if step.factor().is_nan() {
             assert_same_bytes(&parameters.read(), &before, "after a skipped step");
         }
     }
 }
 
-/// Each step starts the reference from the parameters as they are, and its moments run on in `f64`.
+/// Each step starts the reference from the parameters or their masters as they are, and its moments run on in `f64`.
 ///
 /// After `t` steps a term of the first moment has been rounded `2t + 2` times, and one of the
 /// second `2t + 4` times, which the root halves. The rest of the update rounds under eight times.
@@ -136,7 +138,10 @@ fn check_adamw<T: Float>(bench: &mut Bench, lens: &[usize], settings: Settings, 
         let (before, state) = (parameters.read(), adamw.save().unwrap());
         let gradients =
             step.take(bench, &layout, Fill::Normal, &mut |g, rate| adamw.step(g, rate).unwrap());
-        let (old, mut expected, mut sizes) = (wide(&before), wide(&before), vec![0.0; len]);
+        let master = saved_array(&state, "master").filter(|_| exact.steps > 0);
+        let old = master
+            .map_or_else(|| wide(&before), |master| master.into_iter().map(f64::from).collect());
+        let (mut expected, mut sizes) = (old.clone(), vec![0.0; len]);
         exact.step(&mut expected, &gradients, step.factor(), step.rate);
         let magnitudes: Vec<_> = gradients.iter().map(|gradient| gradient.abs()).collect();
         unsigned.step(&mut sizes, &magnitudes, step.factor(), step.rate);
@@ -173,8 +178,10 @@ const PLAIN: Step = Step {
 on_both! {
     fn sgd_matches_the_reference(backend) {
         let decays = select(&[0.0, 0.01, 1.5][..]);
-        check(backend, 60, (types(), lists(), decays, steps(factors(), 2)), |bench, (dtype, lens, decay, steps)| {
-            with_type!(dtype, T => check_sgd::<T>(bench, &lens, decay, &steps));
+        let rules = (decays, select(&[(0.0, false), (0.9, false), (0.5, true)][..]))
+            .prop_map(|(decay, (momentum, is_nesterov))| train::Sgd { decay, momentum, is_nesterov });
+        check(backend, 60, (types(), lists(), rules, steps(factors(), 3)), |bench, (dtype, lens, rule, steps)| {
+            with_type!(dtype, T => check_sgd::<T>(bench, &lens, rule, &steps));
         });
     }
 
@@ -194,7 +201,7 @@ on_both! {
         let mut bench = Bench::new(backend);
         for scalars_on_device in [false, true] {
             let skipped = Step { factor: Some(f32::NAN), copy_type: Some(Type::Bf16), scalars_on_device, ..PLAIN };
-            check_sgd::<bf16>(&mut bench, &[3, 2100], 0.1, &[skipped, PLAIN, skipped]);
+            check_sgd::<bf16>(&mut bench, &[3, 2100], train::Sgd { decay: 0.1, ..Default::default() }, &[skipped, PLAIN, skipped]);
             check_adamw::<f32>(&mut bench, &[3, 2100], DEFAULTS, &[skipped, PLAIN, skipped, PLAIN]);
         }
     }

@@ -6,12 +6,14 @@ use rankfold_tests::data::edited;
 use rankfold_tests::on_both;
 use rankfold_tests::reference::assert_same_bytes;
 
-use super::bench::{Bench, Fill, Tensors, check, lists};
+use super::bench::{Bench, Fill, Tensors, check, lists, saved_array};
 use crate::failures::bad_input::assert_refused;
 
 const VERSION_1: &[u8] = include_bytes!("../../data/adamw_v1.safetensors");
 
-/// The gradients of the two steps that led to [`VERSION_1`].
+const VERSION_2: &[u8] = include_bytes!("../../data/adamw_v2.safetensors");
+
+/// The gradients of the two steps that led to both.
 const GRADIENTS: [[f32; 5]; 2] = [[4.0, -8.0, 0.0, 12.0, 2.0], [2.0, 4.0, -6.0, 0.0, 1.0]];
 
 /// Parameters of ones, and an optimizer with the betas of [`VERSION_1`].
@@ -65,16 +67,17 @@ on_both! {
         });
     }
 
-    fn format_version_1_is_written_and_read(backend) {
+    fn version_2_is_written_and_version_1_opens_as_the_same(backend) {
         let mut bench = Bench::new(backend);
         let (mut live, mut restored) = (fresh(&mut bench, &[3, 0, 2]), fresh(&mut bench, &[3, 0, 2]));
         for gradients in GRADIENTS {
             live.1.step(bench.holding(&gradients).view(), 0.0).unwrap();
         }
-        assert_same_bytes(&live.1.save().unwrap(), VERSION_1, "the file");
+        assert_same_bytes(&live.1.save().unwrap(), VERSION_2, "the file");
 
         // A file may lie at any address.
         restored.1.restore(&[&[0], VERSION_1].concat()[1..]).unwrap();
+        assert_same_bytes(&restored.1.save().unwrap(), VERSION_2, "the migrated file");
         for (_, adamw) in [&mut live, &mut restored] {
             adamw.step(bench.holding(&GRADIENTS[0]).view(), 0.5).unwrap();
             assert_eq!(adamw.steps().unwrap(), 3);
@@ -86,20 +89,29 @@ on_both! {
         let parameters = Bench::new(backend).dense(&[3, 0, 2].map(|len| vec![bf16::ONE; len]));
         let mut adamw = AdamW::builder().build(&parameters.plan).unwrap();
         adamw.restore(VERSION_1).unwrap();
-        assert_same_bytes(&adamw.save().unwrap(), VERSION_1, "saved again");
+        let saved = adamw.save().unwrap();
+        for name in ["first_moment", "second_moment"] {
+            assert_eq!(saved_array(&saved, name), saved_array(VERSION_1, name));
+        }
+        // The file has master weights, of which `f32` parameters have no need.
+        let mut wide = fresh(&mut Bench::new(backend), &[3, 0, 2]).1;
+        wide.restore(&saved).unwrap();
+        assert_same_bytes(&wide.save().unwrap(), VERSION_2, "saved again");
         assert_eq!(parameters.read(), [bf16::ONE; 5]);
     }
 
     fn a_file_cut_short_or_with_any_bit_flipped_is_refused(backend) {
         let mut adamw = in_use(&mut Bench::new(backend), &[3, 0, 2]);
         let before = adamw.save().unwrap();
-        for len in 0..VERSION_1.len() {
-            assert!(matches!(adamw.restore(&VERSION_1[..len]), Err(Error::BadState { .. })), "{len} bytes");
-        }
-        for bit in 0..8 * VERSION_1.len() {
-            let mut file = VERSION_1.to_vec();
-            file[bit / 8] ^= 1 << (bit % 8);
-            assert!(matches!(adamw.restore(&file), Err(Error::BadState { .. })), "bit {bit}");
+        for whole in [VERSION_1, VERSION_2] {
+            for len in 0..whole.len() {
+                assert!(matches!(adamw.restore(&whole[..len]), Err(Error::BadState { .. })), "{len} bytes");
+            }
+            for bit in 0..8 * whole.len() {
+                let mut file = whole.to_vec();
+                file[bit / 8] ^= 1 << (bit % 8);
+                assert!(matches!(adamw.restore(&file), Err(Error::BadState { .. })), "bit {bit}");
+            }
         }
         assert_same_bytes(&adamw.save().unwrap(), &before, "the state");
     }
@@ -115,7 +127,7 @@ on_both! {
             (damaged, "its checksum is wrong"),
             (edited(VERSION_1, "rankfold", "somebody"), "rankfold did not write it"),
             (edited(VERSION_1, "adamw 1", "other 1"), "of the kind \"other\""),
-            (edited(VERSION_1, "adamw 1", "adamw 2"), "format version is \"2\""),
+            (edited(VERSION_1, "adamw 1", "adamw 3"), "format version is \"3\""),
             (edited(VERSION_1, "second_moment", "second_memory"), "`second_moment` is missing"),
             (edited(VERSION_1, "F32", "I32"), "`first_moment` is missing or misshapen"),
         ] {

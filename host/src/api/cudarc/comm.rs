@@ -120,12 +120,7 @@ impl Comm {
         // The streams of earlier handles are kept until they have been seen idle.
         stream.queue.device().retired().sweep();
         self.shared.call_now(On::Queue(&stream.queue), |_| Ok(()))?;
-        Ok(Self {
-            stream,
-            shared: Arc::clone(&self.shared),
-            siblings: Arc::clone(&self.siblings),
-            ..*self
-        })
+        Ok(Self { stream, ..self.handle() })
     }
 
     /// [`Communicator::split`], outside any group. The new rank is on the same stream.
@@ -177,6 +172,20 @@ impl Comm {
         Arc::clone(&self.stream.theirs)
     }
 
+    /// That stream as a queue, for [training](crate::train::OnComm) and rankfold's other work on one GPU. It is not the
+    /// per-thread default stream, whose threads would not keep one order. Capture it with cudarc, and keep all that
+    /// the graph uses.
+    pub fn queue(&self) -> Result<&Queue> {
+        if self.stream.queue.stream().is_per_thread() {
+            return Err(Error::invalid(
+                "stream",
+                "the per-thread default",
+                "another, to serve as a queue",
+            ));
+        }
+        Ok(&self.stream.queue)
+    }
+
     /// The context of that stream.
     pub fn context(&self) -> &Arc<CudaContext> {
         self.stream.theirs.context()
@@ -226,6 +235,24 @@ impl Comm {
         call: impl FnOnce(&mut Communicator) -> Result<()> + 'static,
     ) -> Result<NcclStatus, NcclError> {
         Ok(self.shared.call(On::Queue(&self.stream.queue), call).map(|()| NcclStatus::Success)?)
+    }
+
+    /// Makes `calls` at once, while no other thread does.
+    pub(crate) fn with_communicator<T>(
+        &self,
+        calls: impl FnOnce(&mut Communicator) -> Result<T>,
+    ) -> Result<T> {
+        if grouped::is_open() {
+            return Err(Error::invalid("the exchange", "in a group", "outside one"));
+        }
+        self.shared.call_now(On::Queue(self.queue()?), calls)
+    }
+
+    /// The same rank on the same stream.
+    pub(crate) fn handle(&self) -> Self {
+        let (stream, shared, siblings) =
+            (self.stream.clone(), Arc::clone(&self.shared), Arc::clone(&self.siblings));
+        Self { stream, shared, siblings, ..*self }
     }
 
     fn joined(

@@ -16,6 +16,7 @@
 //! ```
 //!
 //! [`Comm`] also has all-to-all, gather, scatter, the fused norm and encoded all-reduces, and [`Coder`] has the codecs.
+//! A [`Tensor`] takes a slice into [training](crate::train::OnComm).
 //!
 //! The application picks cudarc's CUDA version and its way of linking, through cudarc's features.
 
@@ -29,12 +30,14 @@ pub mod result;
 mod siblings;
 mod stream;
 pub mod sys;
+mod tensor;
 mod types;
 
 pub use coder::Coder;
 pub use fused_norm::RmsNorm;
 pub use result::{NcclError, NcclStatus};
 pub use safe::*;
+pub use tensor::{LentTensor, Tensor};
 
 /// The names that `cudarc::nccl::safe` has.
 pub mod safe {

@@ -15,7 +15,6 @@ const PER_THREAD: usize = 2;
 #[derive(Clone)]
 pub(super) struct Stream {
     pub theirs: Arc<CudaStream>,
-    /// It never reaches the caller, who could capture on it.
     pub queue: Queue,
 }
 
@@ -31,9 +30,10 @@ impl Stream {
         let device = Device::cuda(context.ordinal())?;
         let owner = Arc::clone(&theirs);
         // SAFETY: the queue holds the stream and never captures. A caller's graph owns the group
-        // that it uses, and a `Coder` has no memory.
+        // that it uses, and like all of cudarc's must not outlive its buffers.
         let queue =
             unsafe { Queue::adopt(&device, handle, Some(context.cu_ctx().cast()), Some(owner))? };
+        queue.state().refuses_captures = true;
         Ok(Self { theirs, queue })
     }
 

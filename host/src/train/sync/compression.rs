@@ -21,7 +21,7 @@ pub enum Compression {
     /// [`Int8::Symmetric`](crate::train::Int8::Symmetric) for each tensor.
     Int8,
     /// [One bit](crate::train::Quantizer::encode_one_bit) for each value, with two levels for each
-    /// bucket.
+    /// tensor.
     OneBit,
     /// This share of each bucket, above 0 and up to 1 and rounded up to whole values: those of
     /// largest magnitude, with their indices.

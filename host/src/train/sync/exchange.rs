@@ -5,13 +5,12 @@ use std::ops::Range;
 use rankfold_kernels::codec::{Format, TILE_VEC8S, Width};
 use rankfold_kernels::float::FloatType;
 use rankfold_kernels::local::train::feedback;
-use rankfold_kernels::local::train::tiles::Flat;
 
 use super::Compression;
-use super::commit::Commit;
 use super::gather::Gather;
+use super::packer::{Packed, Packer, Residual};
 use crate::collective::{self, AllReduce};
-use crate::runtime::{DataType, Region};
+use crate::runtime::DataType;
 use crate::train::call::{Access, Call, Place, tile_count};
 use crate::train::list::TensorList;
 use crate::{Buffer, Codec, Communicator, Function, Op, Reduction, Result, Shape, View, ViewMut};
@@ -22,25 +21,15 @@ pub(super) struct Bucket {
     pub place: Range<usize>,
 }
 
-/// All of its memory belongs to the communicator's queue.
+/// Its memory belongs to the communicator's queue, but for the residual that is kept.
 pub(super) struct Exchange {
     /// In the order in which they are sent.
     pub buckets: Vec<Bucket>,
-    pub packed: Buffer<u8>,
+    packed: Buffer<u8>,
     pub residual: Option<Residual>,
-    /// A digest of the tensors, the buckets and the settings, which every call compares.
-    context: u32,
-    max_blocks: u32,
-    commit: Commit,
     /// Of `packed`.
     dtype: FloatType,
     method: Method,
-}
-
-/// A step works on a copy, so that a bucket that fails undoes those before it too.
-pub(super) struct Residual {
-    pub current: Buffer<f32>,
-    next: Buffer<f32>,
 }
 
 enum Method {
@@ -55,10 +44,9 @@ impl Exchange {
         buckets: Vec<Bucket>,
         compression: Compression,
         has_residual: bool,
-        max_blocks: u32,
     ) -> Result<Self> {
         let queue = comm.queue();
-        let own = if has_residual { FloatType::F32 } else { list.dtype };
+        let own = if has_residual { FloatType::F32 } else { list.common_type() };
         let (dtype, reduction) = match compression {
             Compression::None | Compression::Tiles(Codec::Raw) => {
                 (own, Some((Op::Average.into(), None)))
@@ -88,31 +76,27 @@ impl Exchange {
                 Method::Gather(Box::new(Gather::new(comm, list, &buckets, &packed, compression)?))
             }
         };
-        let zeros = || queue.zeros(list.bucket_len);
-        let residual = || -> Result<_> { Ok(Residual { current: zeros()?, next: zeros()? }) };
-        let residual = has_residual.then(residual).transpose()?;
-        let firsts: Vec<_> = buckets.iter().map(|bucket| bucket.tensors.start).collect();
-        let layout = (
-            list.dtype,
-            Vec::from_iter(list.lens()),
-            firsts,
-            compression,
-            has_residual,
-            max_blocks,
-        );
-        let context = crc32fast::hash(format!("{layout:?}").as_bytes());
-        let commit = Commit::new(queue)?;
-        Ok(Self { buckets, packed, residual, context, max_blocks, commit, dtype, method })
+        let len = list.bucket_len;
+        let residual = || -> Result<_> {
+            Ok(Residual { kept: list.queue.zeros(len)?, working: queue.zeros(len)? })
+        };
+        Ok(Self {
+            buckets,
+            packed,
+            residual: has_residual.then(residual).transpose()?,
+            dtype,
+            method,
+        })
     }
 
-    pub fn flat(&self) -> Flat {
-        Flat { start: self.packed.address(), dtype: self.dtype }
-    }
-
-    pub fn clear_residual(&mut self) -> Result<()> {
-        let Some(residual) = &self.residual else { return Ok(()) };
-        residual.current.queue().synchronize()?;
-        residual.current.allocation.fill(0)
+    /// It has a place for every tensor.
+    pub fn packed(&self) -> Packed<'_> {
+        Packed {
+            buffer: &self.packed,
+            dtype: self.dtype,
+            start: 0,
+            residual: self.residual.as_ref(),
+        }
     }
 
     /// The size of a bucket as it travels.
@@ -129,63 +113,33 @@ impl Exchange {
     }
 
     /// Replaces a packed bucket by its average.
-    pub fn average(&mut self, comm: &mut Communicator, number: usize) -> Result<()> {
+    pub fn average(&mut self, comm: &Communicator, packer: &Packer, number: usize) -> Result<()> {
         let (bucket, size) = (&self.buckets[number], self.dtype.bytes());
         let Range { start, end } = bucket.place;
-        // With its number, a bucket does not pass for another of the same length.
-        let context = self.context.wrapping_add(number as u32);
         if start == end {
-            return compare_only(comm, context);
+            return Ok(());
         }
         let values = self.packed.slice_mut(start * size..end * size)?;
-        let mut residual = None;
-        if let Some(Residual { current, next }) = &mut self.residual {
-            let (from, to) =
-                (current.slice(start..end)?, residual.insert(next.slice_mut(start..end)?));
-            self.commit.copy(from.region, to.0.region)?;
-        }
+        let residual = self
+            .residual
+            .as_mut()
+            .map(|residual| residual.working.slice_mut(start..end))
+            .transpose()?;
+        let submit = |call: collective::Call<'_>| comm.submit(&packer.numbered(number, call));
         match &mut self.method {
-            Method::Gather(gather) => gather.average(
-                comm,
-                (number, context, self.max_blocks),
-                bucket,
-                values.cast(),
-                residual,
-            ),
+            Method::Gather(gather) => {
+                gather.average(comm, submit, (number, bucket), values.cast(), residual)
+            }
             Method::Reduce { reduction, format, feedback } => {
                 if let Some((residual, format)) = residual.zip(*format) {
                     feed_back(feedback, values.0.cast(), residual, format)?;
                 }
                 let (values, data_type) = (values.0.region, DataType::from(self.dtype));
                 let kind = AllReduce(*reduction);
-                let call = collective::Call::new(&kind, values, values, data_type);
-                comm.submit(&collective::Call { context, max_blocks: self.max_blocks, ..call })
+                submit(collective::Call::new(&kind, values, values, data_type))
             }
         }
     }
-
-    /// Ends a step whose buckets have all been sent. It takes on the new residual, or else poisons
-    /// every bucket if a call has failed.
-    pub fn commit(&mut self, comm: &Communicator) -> Result<()> {
-        if self.buckets.is_empty() {
-            return compare_only(comm, self.context);
-        }
-        let nothing = Region::empty(comm.queue());
-        let copy =
-            self.residual.as_ref().map_or((nothing, nothing), |Residual { current, next }| {
-                (View::from(next).region, View::from(current).region)
-            });
-        self.commit.copy_or_poison(copy, View::from(&self.packed).region)
-    }
-}
-
-/// Stands in for the exchange of no gradients, which a peer may have.
-fn compare_only(comm: &Communicator, context: u32) -> Result<()> {
-    let (nothing, kind) = (Region::empty(comm.queue()), AllReduce(Op::Average.into()));
-    comm.submit(&collective::Call {
-        context,
-        ..collective::Call::new(&kind, nothing, nothing, DataType::F32)
-    })
 }
 
 /// Both are equally long, and the kernel is on their device.

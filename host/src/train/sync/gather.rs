@@ -1,12 +1,14 @@
 //! The exchange of codes that cannot be added: encode, all-gather, and decode into the average.
 
+use rankfold_kernels::float::FloatType;
 use rankfold_kernels::local::train::sources::Sources;
 
 use super::Compression;
 use super::exchange::Bucket;
 use crate::collective::{AllGather, Call};
 use crate::train::list::{Tensor, TensorList};
-use crate::train::{BucketPlan, Quantizer, Selector};
+use crate::train::one_bit::OneBitEach;
+use crate::train::{BucketPlan, Selector};
 use crate::{Buffer, Communicator, Op, Result, Steps, View, ViewMut};
 
 pub(super) struct Gather {
@@ -19,9 +21,9 @@ pub(super) struct Gather {
 }
 
 enum Codec {
-    /// With a plan over each packed bucket.
+    /// The first two have a plan over each packed bucket.
     Int8(Vec<BucketPlan<f32>>),
-    OneBit(Box<Quantizer>),
+    OneBit(Vec<BucketPlan<f32>>, Box<OneBitEach>),
     TopK(Box<Selector>, f64),
 }
 
@@ -44,10 +46,12 @@ impl Gather {
         let queue = comm.queue();
         let max_len = buckets.iter().map(|bucket| bucket.place.len()).max().unwrap_or(0);
         let plan = |Bucket { tensors, place }: &Bucket| {
-            let packed_tensor = |&Tensor { offset, len, .. }: &Tensor| Tensor {
+            let packed_tensor = |&Tensor { offset, len, number, .. }: &Tensor| Tensor {
                 address: packed.address() + 4 * offset as u64,
                 len,
                 offset: offset - place.start,
+                dtype: FloatType::F32,
+                number: number - tensors.start,
                 _owner: View::from(packed).region.keep_alive(),
             };
             BucketPlan::of(
@@ -56,12 +60,17 @@ impl Gather {
                 place.len(),
             )
         };
+        let plans = || buckets.iter().map(plan).collect::<Result<Vec<_>>>();
         let codec = match compression {
-            Compression::Int8 => Codec::Int8(buckets.iter().map(plan).collect::<Result<_>>()?),
+            Compression::Int8 => Codec::Int8(plans()?),
             Compression::TopK(share) => {
                 Codec::TopK(Box::new(Selector::new(queue, max_len)?), share)
             }
-            _ => Codec::OneBit(Box::new(Quantizer::new(queue, max_len)?)),
+            _ => {
+                let plans = plans()?;
+                let codec = Box::new(OneBitEach::new(queue, &plans)?);
+                Codec::OneBit(plans, codec)
+            }
         };
         let stride = buckets.iter().map(|bucket| codec.message(bucket).stride()).max().unwrap_or(0);
         Ok(Self {
@@ -76,13 +85,12 @@ impl Gather {
         4 * self.codec.message(bucket).stride()
     }
 
-    /// `values` is the packed `bucket`, which has this `number` and is not empty. `context` and
-    /// `max_blocks` are those of its call.
+    /// `values` is the packed `bucket`, which has this `number` and is not empty.
     pub fn average(
         &mut self,
-        comm: &mut Communicator,
-        (number, context, max_blocks): (usize, u32, u32),
-        bucket: &Bucket,
+        comm: &Communicator,
+        submit: impl FnOnce(Call<'_>) -> Result<()>,
+        (number, bucket): (usize, &Bucket),
         mut values: ViewMut<'_, f32>,
         residual: Option<ViewMut<'_, f32>>,
     ) -> Result<()> {
@@ -97,9 +105,10 @@ impl Gather {
             Codec::Int8(plans) => {
                 plans[number].encode_int8(codes.cast().slice(..len)?, floats, residual)
             }
-            Codec::OneBit(quantizer) => {
-                quantizer.encode_one_bit(&values, residual, codes, floats, spare.cast().slice(..1)?)
-            }
+            // SAFETY: it was made for these plans.
+            Codec::OneBit(plans, codec) => unsafe {
+                codec.encode(&plans[number], (codes, floats), residual)
+            },
             Codec::TopK(selector, _) => {
                 selector.select_into(values.0, 0.0, (floats.0, codes.0), spare, residual)
             }
@@ -107,7 +116,7 @@ impl Gather {
 
         let all = self.messages.slice(..world * message.stride())?;
         let own = all.slice(comm.rank() * message.stride()..)?.slice(..message.stride())?;
-        comm.submit(&Call { context, max_blocks, ..Call::typed(&AllGather, own, all) })?;
+        submit(Call::typed(&AllGather, own, all))?;
 
         let (codes, floats) = message.split((&mut self.messages).into())?;
         let sources = Sources { stride_bytes: 4 * message.stride() as u64, count: world as u32 };
@@ -117,8 +126,8 @@ impl Gather {
                 Codec::Int8(plans) => {
                     plans[number].decode_int8(codes.0.cast().slice(..len)?, floats.0, sources)
                 }
-                Codec::OneBit(quantizer) => {
-                    quantizer.average_one_bit(codes.0, floats.0, values, sources)
+                Codec::OneBit(plans, codec) => {
+                    codec.average(&plans[number], (codes.0, floats.0), sources)
                 }
                 Codec::TopK(selector, _) => {
                     selector.average((floats.0, codes.0), None, values, sources)
@@ -133,7 +142,9 @@ impl Codec {
         let len = bucket.place.len();
         match self {
             Self::Int8(_) => Message { codes: len.div_ceil(4), floats: bucket.tensors.len() },
-            Self::OneBit(_) => Message { codes: len.div_ceil(32), floats: 2 },
+            Self::OneBit(..) => {
+                Message { codes: len.div_ceil(32), floats: 2 * bucket.tensors.len() }
+            }
             Self::TopK(_, share) => {
                 let kept = ((share * len as f64).ceil() as usize).min(len);
                 Message { codes: kept, floats: kept }

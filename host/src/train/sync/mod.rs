@@ -1,31 +1,31 @@
 //! Averaging the ranks' gradients, bucket by bucket.
-//!
-//! The tensors are touched only on their own queue, to pack and to unpack. The packed buffer
-//! belongs to the communicator's queue, which follows the tensors' after each of those. So it is
-//! freed only after both queues are done with it.
 
 mod builder;
-mod commit;
 mod compression;
 mod exchange;
 mod gather;
+mod packer;
+mod progress;
+mod sharded;
+mod shards;
 
 use std::ops::Range;
-use std::sync::Arc;
 
 pub use builder::GradientSyncBuilder;
 pub use compression::Compression;
 use exchange::Exchange;
+use packer::{Packer, Residual};
+use progress::Mark;
+use rankfold_kernels::local::train::exchange::Stage;
+pub use sharded::ShardedOptimizer;
 
-use super::call::{Access, Call, Place};
-use super::elementwise::{Factor, Way};
-use super::list::TensorList;
-use super::state::Format;
-use super::{Elementwise, debug_with_queue};
-use crate::comm::Identity;
-use crate::{Communicator, Error, Result};
+use super::debug_with_queue;
+use super::state::{self, Extent, Format};
+use crate::collective::{AllReduce, Call};
+use crate::runtime::{DataType, Region};
+use crate::{Communicator, Error, Op, Result};
 
-const FORMAT: Format<1> = Format { kind: "residual", arrays: ["residual"] };
+const FORMAT: Format = Format { kind: "residual", arrays: &["residual"], needed: 1 };
 
 /// Replaces one rank's gradients by their average over all ranks, with the same bits on each.
 ///
@@ -36,8 +36,11 @@ const FORMAT: Format<1> = Format { kind: "residual", arrays: ["residual"] };
 /// `finish`.
 ///
 /// If any rank has a gradient that is not finite, so has the average on every rank. An optimizer
-/// with a [clip factor](super::Gradients::clipped) then skips the step, and every residual stays
-/// finite.
+/// with a [clip factor](super::Gradients::clipped) then skips the step. With a
+/// [loss scaler](GradientSyncBuilder::loss_scaler) the residual stays as it was. Otherwise it is cleared on every
+/// rank, since a caller who scales by hand is about to change that scale.
+///
+/// Tensors of several types travel as `f32`, unless the compression says otherwise.
 ///
 /// If a call of the step fails, the gradients become NaN, the residual stays as it was, and the
 /// optimizers of their queue skip their steps.
@@ -45,29 +48,10 @@ const FORMAT: Format<1> = Format { kind: "residual", arrays: ["residual"] };
 /// It keeps the gradients' memory alive, and holds a packed copy of them. See the
 /// [module](super) for an example.
 pub struct GradientSync {
-    /// With their places in the packed buffer.
-    list: Arc<TensorList>,
-    elementwise: Elementwise,
+    packer: Packer,
     exchange: Exchange,
-    progress: Progress,
-    member: Identity,
-}
-
-/// How far a step has come.
-struct Progress {
-    is_ready: Vec<bool>,
-    /// The tensors from this one on are all ready.
-    ready_from: usize,
-    sent_buckets: usize,
-    has_begun: bool,
-    began: Epoch,
-}
-
-/// What must not change during a step.
-#[derive(Clone, Copy, Default)]
-struct Epoch {
-    resets: Option<u64>,
-    capture: Option<u64>,
+    /// The rank, and the number of ranks.
+    place: (usize, usize),
 }
 
 impl GradientSync {
@@ -96,22 +80,28 @@ impl GradientSync {
     /// say so in different orders, but make no other collective call on `comm` in the middle of a
     /// step if they do.
     pub fn ready(&mut self, comm: &mut Communicator, tensor: usize) -> Result<()> {
-        self.check(comm)?;
-        let Progress { is_ready, ready_from, .. } = &mut self.progress;
-        match is_ready.get_mut(tensor) {
-            None => {
-                return Err(Error::invalid("tensor", tensor, format!("below {}", is_ready.len())));
-            }
-            Some(true) => {
-                return Err(Error::invalid("tensor", tensor, "one that is not yet ready"));
-            }
-            Some(flag) => *flag = true,
-        }
-        *ready_from =
-            is_ready[..*ready_from].iter().rposition(|flag| !flag).map_or(0, |last| last + 1);
-        let from = *ready_from;
-        self.progress.has_begun = true;
-        self.send(comm, from).inspect_err(|_| self.end_step())
+        self.packer.progress.resume_on(comm)?;
+        self.packer.progress.mark(tensor, Mark::Ready)?;
+        self.send(comm).inspect_err(|_| self.packer.progress.end_step())
+    }
+
+    /// Says that this rank has no gradient for the tensor in this micro-batch, in place of
+    /// [`ready`](Self::ready). It counts as zeros, whatever its memory holds, and is sent at a later call.
+    ///
+    /// If no rank has used a tensor in a step, its gradient becomes zeros and its residual stays. An optimizer
+    /// that takes the gradients from the same plan leaves it alone, with its moments and its decay.
+    pub fn unused(&mut self, tensor: usize) -> Result<()> {
+        self.packer.mark_unused(tensor)
+    }
+
+    /// Ends a micro-batch that is not the step's last: adds the gradients to sums in `f32`, and sends
+    /// nothing. It needs [`accumulation`](GradientSyncBuilder::accumulation).
+    ///
+    /// The last micro-batch calls `ready` and `finish` as usual, which exchange its gradients plus the sums,
+    /// rounded once. For a mean, divide the loss by the number of micro-batches. Ranks may have different
+    /// numbers of them.
+    pub fn accumulate(&mut self) -> Result<()> {
+        self.packer.accumulate()
     }
 
     /// Sends the buckets that are left, and unpacks the averages into the gradients. That ends the
@@ -123,126 +113,119 @@ impl GradientSync {
     /// An error of the communicator, here or in [`ready`](Self::ready), also ends the step, and so
     /// does a [reset](Communicator::reset).
     pub fn finish(&mut self, comm: &mut Communicator) -> Result<()> {
-        self.check(comm)?;
-        let finished = self.send(comm, 0).and_then(|()| {
-            self.exchange.commit(comm)?;
-            self.list.queue.follow(comm.queue())?;
-            self.copy(comm, 0..self.list.tensors.len(), Way::From(self.exchange.flat()))
-        });
-        self.end_step();
+        self.packer.progress.resume_on(comm)?;
+        self.packer.progress.mark_rest(Mark::Ready);
+        let finished = self.send(comm).and_then(|()| self.unpack(comm));
+        self.packer.progress.end_step();
         finished
     }
 
-    /// Waits for the communicator's queue, then gives this rank's residual as a safetensors file.
+    /// Ends a step without a result, in place of [`finish`](Self::finish), and forgets its micro-batches. It sends
+    /// zeros for the buckets that are left, so the other ranks may finish or abandon, wherever they are.
+    ///
+    /// On every rank the gradients become NaN and the residual stays. Optimizers and scalers that take
+    /// them from the same plan change nothing.
+    ///
+    /// Once this rank has sent every bucket, the others may have their averages already. All must then
+    /// abandon at that same point, or they get [`Error::Mismatch`] at their next call.
+    pub fn abandon(&mut self, comm: &mut Communicator) -> Result<()> {
+        self.packer.progress.resume_on(comm)?;
+        self.packer.progress.mark_rest(Mark::Unused);
+        let (number, nothing, kind) = (
+            self.packer.progress.sent_buckets,
+            Region::empty(comm.queue()),
+            AllReduce(Op::Sum.into()),
+        );
+        let told = self.packer.begin(Stage::Abandon).and_then(|()| {
+            match number > self.exchange.buckets.len() {
+                true => comm.submit(
+                    &self
+                        .packer
+                        .numbered(number, Call::new(&kind, nothing, nothing, DataType::F32)),
+                ),
+                false => self.send(comm),
+            }
+        });
+        let abandoned = told.and_then(|()| self.unpack(comm));
+        self.packer.progress.end_step();
+        abandoned
+    }
+
+    /// Waits for the gradients' queue, then gives this rank's residual as a safetensors file.
     /// It needs error feedback, and no step under way.
     pub fn save(&self) -> Result<Vec<u8>> {
-        self.check_between_steps()?;
-        match &self.exchange.residual {
-            Some(residual) => FORMAT.save(&self.list, 0, [&residual.current]),
-            None => Err(no_residual()),
-        }
+        FORMAT.save(&self.extent(), &[0], &[Some(&self.residual()?.kept)])
     }
 
-    /// Waits for the communicator's queue, then takes on what [`save`](Self::save) gave for tensors
-    /// of the same lengths, whatever the buckets and the compression were. [`Error::BadState`]
-    /// changes nothing.
+    /// Waits for the gradients' queue, then takes on what [`save`](Self::save) gave on this rank of as many,
+    /// for tensors of the same lengths, whatever the buckets and the compression were.
+    /// [`Error::BadState`] changes nothing.
     pub fn restore(&mut self, saved: &[u8]) -> Result<()> {
-        self.check_between_steps()?;
-        let residual = self.exchange.residual.as_mut().ok_or_else(no_residual)?;
-        FORMAT.restore(saved, &self.list, [&mut residual.current]).map(drop)
+        self.restore_from(&[saved], false)
     }
 
-    /// Waits for the communicator's queue, then sets the residual, if there is one, to zeros: for
+    /// [`restore`](Self::restore) from the files of all ranks, in any order. If those were of another
+    /// number of ranks, each rank here takes their mean, which the average gradient still lacks.
+    pub fn restore_all(&mut self, saved: &[impl AsRef<[u8]>]) -> Result<()> {
+        self.restore_from(&Vec::from_iter(saved.iter().map(AsRef::as_ref)), true)
+    }
+
+    /// Waits for the gradients' queue, then sets the residual, if there is one, to zeros: for
     /// when the weights have been rolled back. It needs no step under way.
     pub fn clear_residual(&mut self) -> Result<()> {
-        self.check_between_steps()?;
-        self.exchange.clear_residual()
+        self.packer.progress.expect_between_steps()?;
+        let Some(Residual { kept, .. }) = &self.exchange.residual else { return Ok(()) };
+        kept.queue().synchronize()?;
+        kept.allocation.fill(0)
     }
 
-    /// Sends the buckets whose tensors are all from `ready_from` on.
-    fn send(&mut self, comm: &mut Communicator, ready_from: usize) -> Result<()> {
+    /// Sends the buckets that have no pending tensor, and behind the last what the ranks have used.
+    fn send(&mut self, comm: &Communicator) -> Result<()> {
         comm.status().check()?;
-        while let Some(bucket) = self.exchange.buckets.get(self.progress.sent_buckets)
-            && bucket.tensors.start >= ready_from
-        {
-            self.copy(comm, bucket.tensors.clone(), Way::Into(self.exchange.flat()))?;
-            self.exchange.average(comm, self.progress.sent_buckets)?;
-            self.progress.sent_buckets += 1;
+        self.packer.begin(Stage::Exchange)?;
+        loop {
+            let number = self.packer.progress.sent_buckets;
+            match self.exchange.buckets.get(number) {
+                Some(bucket) if bucket.tensors.start >= self.packer.progress.ready_from => {
+                    // SAFETY: it has a place for every tensor, and the pending exchanges are of other buckets.
+                    unsafe {
+                        self.packer.pack(comm, bucket.tensors.clone(), self.exchange.packed())?
+                    };
+                    self.exchange.average(comm, &self.packer, number)?;
+                }
+                None if number == self.exchange.buckets.len() => {
+                    self.packer.exchange_uses(comm, number)?
+                }
+                _ => return Ok(()),
+            }
+            self.packer.progress.sent_buckets += 1;
         }
-        Ok(())
     }
 
-    /// Packs or unpacks on the gradients' queue, before any later work of the communicator.
-    fn copy(&self, comm: &Communicator, tensors: Range<usize>, way: Way) -> Result<()> {
-        let mut call = Call::on(&self.list.queue);
-        self.list.queue.fork_capture(comm.queue())?;
-        call.add("gradients", Place::List(&self.list), Access::Write)?;
-        call.scratch::<_, u8>(&self.exchange.packed);
-        // SAFETY: the packed buffer has a place for each tensor, and is freed on the communicator's
-        // queue, which now follows this launch. The exchanges before it are of other buckets.
-        unsafe { self.elementwise.map(&call, self.list.tiles_of(tensors), way, Factor::None)? };
-        comm.queue().follow(&self.list.queue)
+    fn unpack(&self, comm: &Communicator) -> Result<()> {
+        // SAFETY: it has a place for every tensor.
+        let unpacked = self
+            .packer
+            .settle(comm, true)
+            .and_then(|()| unsafe { self.packer.unpack_averages(self.exchange.packed()) });
+        unpacked.and(comm.queue().follow(&self.packer.list.queue))
     }
 
-    fn check(&mut self, comm: &Communicator) -> Result<()> {
-        if !self.member.is(comm) {
-            let expected = "the one that this was built for";
-            return Err(Error::invalid("comm", "another communicator", expected));
-        }
-        if comm.queue() != self.exchange.packed.queue() {
-            return Err(Error::invalid(
-                "comm",
-                "on another queue",
-                "on the one that this was built on",
-            ));
-        }
-        let now = self.epoch();
-        if !self.is_in_step(now) {
-            self.progress = Progress { began: now, ..Progress::new(self.list.tensors.len()) };
-        } else if self.progress.began.capture != now.capture {
-            return Err(Error::Capturing { action: "go on with a step that began before" });
-        }
-        self.list.queue.fork_capture(comm.queue())
+    fn restore_from(&mut self, saved: &[&[u8]], are_of_all: bool) -> Result<()> {
+        let (residual, extent) = (self.residual()?, self.extent());
+        let files = FORMAT.parse_all(saved, &extent.lens, 1)?;
+        residual.kept.write_shared(&state::residual_from(&files, &extent, are_of_all)?)
     }
 
-    fn check_between_steps(&self) -> Result<()> {
-        if self.is_in_step(self.epoch()) {
-            return Err(Error::invalid("the step", "under way", "finished first"));
-        }
-        Ok(())
+    fn residual(&self) -> Result<&Residual> {
+        self.packer.progress.expect_between_steps()?;
+        let refusal = || Error::invalid("error_feedback", "off", "on, for there to be a residual");
+        self.exchange.residual.as_ref().ok_or_else(refusal)
     }
 
-    /// A step ends with a reset, and with the capture that it began in: those launches never ran.
-    fn is_in_step(&self, now: Epoch) -> bool {
-        let Progress { has_begun, began, .. } = &self.progress;
-        *has_begun
-            && began.resets == now.resets
-            && (began.capture.is_none() || began.capture == now.capture)
-    }
-
-    fn epoch(&self) -> Epoch {
-        Epoch { resets: self.member.resets(), capture: self.list.queue.capture_number() }
-    }
-
-    fn end_step(&mut self) {
-        self.progress.has_begun = false;
+    fn extent(&self) -> Extent {
+        Extent { rank: self.place.0, world: self.place.1, ..Extent::whole(&self.packer.list) }
     }
 }
 
-debug_with_queue!(GradientSync, list.queue);
-
-impl Progress {
-    fn new(tensors: usize) -> Self {
-        Self {
-            is_ready: vec![false; tensors],
-            ready_from: tensors,
-            sent_buckets: 0,
-            has_begun: false,
-            began: Epoch::default(),
-        }
-    }
-}
-
-fn no_residual() -> Error {
-    Error::invalid("error_feedback", "off", "on, for there to be a residual")
-}
+debug_with_queue!(GradientSync, packer.list.queue);

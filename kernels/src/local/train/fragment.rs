@@ -94,6 +94,12 @@ impl Fragment {
         packs
     }
 
+    /// What [`load`](Self::load) gave, in the type of `to`. The same type keeps the bits.
+    #[inline(always)]
+    pub fn convert<const B: usize>(self, packs: [Pack; B], to: Self) -> [Pack; B] {
+        if self.dtype == to.dtype { packs } else { to.narrow(self.widen(packs)) }
+    }
+
     #[inline(always)]
     pub unsafe fn read<const B: usize>(self, t: Thread<'_>) -> [Quad; B] {
         // SAFETY: the caller has the same duties.

@@ -19,8 +19,8 @@ pub struct Args {
     /// Each is non-zero for the flat buffer, and 0 for the tiles themselves.
     pub reads_flat: u32,
     pub writes_flat: u32,
-    /// 0 to copy bits, which needs equal types.
-    pub computes: u32,
+    /// 0 to leave the factor out, which copies bits between equal types.
+    pub scales: u32,
 }
 
 pub struct Map;
@@ -40,7 +40,7 @@ impl Kernel for Map {
             let factor = Scalar { address, ..args.factor }.read(t);
             let (from, to) = (side(args.reads_flat), side(args.writes_flat));
             let mut packs = from.load::<BATCH>(t);
-            if args.computes != 0 {
+            if (args.scales != 0) | (from.dtype != to.dtype) {
                 let mut quads = from.widen(packs);
                 for_elements!(k < BATCH, j => { quads[k][j] *= factor });
                 packs = to.narrow(quads);
@@ -76,13 +76,20 @@ impl Kernel for Clip {
         if at < args.len {
             // SAFETY: the arrays are that long.
             unsafe {
-                let norm = sqrt_f64(t.load(args.squares.at(at)) + 1e-12) as f32;
-                let factor = if norm > args.limit { args.limit / norm } else { 1.0 };
-                t.store(args.factors.at(at), if norm.is_finite() { factor } else { f32::NAN });
+                let (norm, factor) = norm_and_factor(t.load(args.squares.at(at)), args.limit);
+                t.store(args.factors.at(at), factor);
                 if !args.norms.is_null() {
                     t.store(args.norms.at(at), norm);
                 }
             }
         }
     }
+}
+
+/// The factor is NaN unless the norm is finite.
+#[inline(always)]
+pub(super) fn norm_and_factor(squares: f64, limit: f32) -> (f32, f32) {
+    let norm = sqrt_f64(squares + 1e-12) as f32;
+    let factor = if norm > limit { limit / norm } else { 1.0 };
+    (norm, if norm.is_finite() { factor } else { f32::NAN })
 }

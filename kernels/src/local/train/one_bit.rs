@@ -2,9 +2,9 @@
 
 use super::begin;
 use super::fragment::for_elements;
-use super::reduce::{combine, read_sum, store_partial};
+use super::reduce::{Segments, combine, read_sum, store_partial};
 use super::sources::Sources;
-use super::tiles::{BATCH, BLOCK, Runs, Tile};
+use super::tiles::{BATCH, BLOCK, Runs, Tile, owner};
 use crate::op::Sum;
 use crate::unroll::unroll;
 use crate::{Global, Kernel, Thread};
@@ -12,21 +12,24 @@ use crate::{Global, Kernel, Thread};
 /// The partial results of each run: the sums of both classes, and the number of ones.
 pub const PARTIALS_PER_RUN: usize = 3;
 
-/// A launch is sound if the tiles are one buffer of `f32`, all that it names is live and disjoint,
-/// and it has the shape that its kernel states.
+/// A launch is sound if the tiles are of `f32`, all that it names is live and disjoint, and it has the
+/// shape that its kernel states. With several tensors, a run is one tile and each offset is a multiple
+/// of 32.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Args {
     pub runs: Runs,
+    /// 0 for one tensor.
+    pub owners: Global<u32>,
+    pub segments: Segments,
     /// May be 0.
     pub residual: Global<f32>,
     pub bits: Global<u32>,
-    /// That of the ones, then that of the zeros.
+    /// For each tensor that of the ones, then that of the zeros.
     pub levels: Global<f32>,
-    pub mean: Global<f32>,
+    pub means: Global<f32>,
     pub partials: Global<u64>,
     pub sources: Sources,
-    pub run_count: u32,
 }
 
 /// Writes the bits and the partial results. Its shape is that of a partial reduction.
@@ -51,7 +54,7 @@ impl Kernel for Classify {
         let (mut sums, mut ones) = ([-0.0f64; 2], 0u64);
         // SAFETY: the launch meets the conditions of `Args`, and the whole block takes every tile.
         unsafe {
-            let mean = t.load(args.mean);
+            let mean = t.load(args.means.at(owner(t, args.owners, t.block())));
             for index in args.runs.of_block(t) {
                 let tile = args.runs.tiles.get(t, index);
                 let quads = read_sum(t, tile, args.residual);
@@ -87,11 +90,12 @@ impl Kernel for Levels {
         begin(t);
         // SAFETY: the launch meets the conditions of `Args`.
         unsafe {
-            let of_ones = combine(t, args.partials(0), args.run_count, -0.0f64, Sum);
-            let of_zeros = combine(t, args.partials(1), args.run_count, -0.0f64, Sum);
-            let ones = combine(t, args.partials(2), args.run_count, 0u64, Sum);
+            let ((first, count, len), tensor) = (args.segments.of_block(t), u64::from(t.block()));
+            let of_ones = combine(t, args.partials(0).at(first), count, -0.0f64, Sum);
+            let of_zeros = combine(t, args.partials(1).at(first), count, -0.0f64, Sum);
+            let ones = combine(t, args.partials(2).at(first), count, 0u64, Sum);
             if t.index() == 0 {
-                let mean = t.load(args.mean);
+                let (mean, levels) = (t.load(args.means.at(tensor)), args.levels.at(2 * tensor));
                 let level = |sum: f64, members: u64| {
                     if (members == 0) | mean.is_nan() {
                         mean
@@ -99,8 +103,8 @@ impl Kernel for Levels {
                         (sum / members as f64) as f32
                     }
                 };
-                t.store(args.levels, level(of_ones, ones));
-                t.store(args.levels.at(1), level(of_zeros, args.runs.tiles.len - ones));
+                t.store(levels, level(of_ones, ones));
+                t.store(levels.at(1), level(of_zeros, len - ones));
             }
         }
     }
@@ -115,8 +119,9 @@ impl Kernel for KeepError {
         // SAFETY: the launch meets the conditions of `Args`.
         unsafe {
             let tile = args.runs.tiles.get(t, t.block());
-            let (mean, one, zero) =
-                (t.load(args.mean), t.load(args.levels), t.load(args.levels.at(1)));
+            let tensor = owner(t, args.owners, t.block());
+            let (mean, levels) = (t.load(args.means.at(tensor)), args.levels.at(2 * tensor));
+            let (one, zero) = (t.load(levels), t.load(levels.at(1)));
             let mut quads = read_sum(t, tile, args.residual);
             for_elements!(k < BATCH, j => { quads[k][j] -= if quads[k][j] >= mean { one } else { zero } });
             if !mean.is_nan() {
@@ -135,11 +140,12 @@ impl Kernel for Decode {
         // SAFETY: the launch meets the conditions of `Args`.
         unsafe {
             let tile = args.runs.tiles.get(t, t.block());
+            let levels = args.levels.at(2 * owner(t, args.owners, t.block()));
             let average = args.sources.average(
                 #[inline(always)]
                 |source| {
                     let (bits, levels) =
-                        (args.sources.of(args.bits, source), args.sources.of(args.levels, source));
+                        (args.sources.of(args.bits, source), args.sources.of(levels, source));
                     let (mut words, mut quads) = ([0; BATCH], [[0.0; 4]; BATCH]);
                     unroll!(k < BATCH => {
                         if tile.own.has::<BATCH>(t, k, 0) {
@@ -161,7 +167,7 @@ impl Kernel for Decode {
 impl Args {
     #[inline(always)]
     fn partials(&self, kind: u32) -> Global<u64> {
-        self.partials.at((kind * self.run_count).into())
+        self.partials.at((kind * self.segments.count).into())
     }
 }
 

@@ -37,14 +37,38 @@ pub struct Args {
 #[repr(C)]
 pub struct FinishArgs {
     pub partials: Global<u64>,
-    /// Where each result's partials begin, and where the last one's end. If 0, there is one result
-    /// of `count` partials.
-    pub firsts: Global<u32>,
+    pub segments: Segments,
     pub results: u64,
-    /// The elements that were reduced, for [`Mean`].
+    pub form: Form,
+}
+
+/// Which partial results, and how many elements, go into each result of a launch.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Segments {
+    /// For each result, and then for the end: the partials and the elements before it. If 0, there is
+    /// one result, of `count` partials and `len` elements.
+    pub table: Global<[u64; 2]>,
     pub len: u64,
     pub count: u32,
-    pub form: Form,
+}
+
+impl Segments {
+    /// The first partial of this block's result, their number, and that of its elements.
+    ///
+    /// # Safety
+    /// The table, if there is one, is live and has this block's result.
+    #[inline(always)]
+    pub(super) unsafe fn of_block(&self, t: Thread<'_>) -> (u64, u32, u64) {
+        if self.table.is_null() {
+            return (0, self.count, self.len);
+        }
+        let row = self.table.at(t.block().into()).cast::<u64>();
+        // SAFETY: the caller has the same duty.
+        let word = |at| unsafe { t.load(row.at(at)) };
+        let first = word(0);
+        (first, (word(2) - first) as u32, word(3) - word(1))
+    }
 }
 
 /// What is made of a combined value.
@@ -77,11 +101,11 @@ pub trait Statistic: 'static {
 
     fn of(element: f32) -> Self::Value;
 
-    /// Stores this block's result.
+    /// Stores this block's result, which is of `len` elements.
     ///
     /// # Safety
     /// The launch meets the conditions of `FinishArgs`.
-    unsafe fn store(t: Thread<'_>, args: &FinishArgs, value: Self::Value, is_empty: bool);
+    unsafe fn store(t: Thread<'_>, args: &FinishArgs, value: Self::Value, len: u64);
 }
 
 /// In `f32`.
@@ -150,18 +174,12 @@ impl<S: Statistic> Kernel for Finish<S> {
         // two.
         t.admit_next_launch();
         t.wait_for_previous_launch();
-        let at = u64::from(t.block());
         // SAFETY: the launch meets the conditions of `FinishArgs`.
         unsafe {
-            let (first, end) = if args.firsts.is_null() {
-                (0, args.count)
-            } else {
-                (t.load(args.firsts.at(at)), t.load(args.firsts.at(at + 1)))
-            };
-            let value =
-                combine(t, args.partials.at(first.into()), end - first, S::START, S::OPERATOR);
+            let (first, count, len) = args.segments.of_block(t);
+            let value = combine(t, args.partials.at(first), count, S::START, S::OPERATOR);
             if t.index() == 0 {
-                S::store(t, args, value, first == end);
+                S::store(t, args, value, len);
             }
         }
     }
@@ -269,9 +287,9 @@ impl Statistic for Sum {
     }
 
     #[inline(always)]
-    unsafe fn store(t: Thread<'_>, args: &FinishArgs, sum: f32, is_empty: bool) {
+    unsafe fn store(t: Thread<'_>, args: &FinishArgs, sum: f32, len: u64) {
         // SAFETY: the result is live.
-        unsafe { t.store(args.result(t), if is_empty { 0.0 } else { sum }) }
+        unsafe { t.store(args.result(t), if len == 0 { 0.0 } else { sum }) }
     }
 }
 
@@ -287,7 +305,7 @@ impl Statistic for Product {
     }
 
     #[inline(always)]
-    unsafe fn store(t: Thread<'_>, args: &FinishArgs, product: f32, _: bool) {
+    unsafe fn store(t: Thread<'_>, args: &FinishArgs, product: f32, _: u64) {
         // SAFETY: the result is live.
         unsafe { t.store(args.result(t), product) }
     }
@@ -325,9 +343,9 @@ impl Statistic for Range {
     }
 
     #[inline(always)]
-    unsafe fn store(t: Thread<'_>, args: &FinishArgs, range: u64, is_empty: bool) {
+    unsafe fn store(t: Thread<'_>, args: &FinishArgs, range: u64, len: u64) {
         let is_end = (args.form == Form::MIN) | (args.form == Form::MAX);
-        let (low, high) = if is_empty & !is_end { (0.0, 0.0) } else { Self::split(range) };
+        let (low, high) = if (len == 0) & !is_end { (0.0, 0.0) } else { Self::split(range) };
         let magnitude = max(low.abs(), high.abs());
         let tame = |value| if is_wild(magnitude) { f32::NAN } else { value };
         let result = args.result::<f32>(t);
@@ -360,7 +378,7 @@ impl Statistic for Squares {
     }
 
     #[inline(always)]
-    unsafe fn store(t: Thread<'_>, args: &FinishArgs, squares: f64, _: bool) {
+    unsafe fn store(t: Thread<'_>, args: &FinishArgs, squares: f64, _: u64) {
         // SAFETY: the result is live.
         unsafe {
             let before = if args.form == Form::ADDED { t.load(args.result(t)) } else { 0.0 };
@@ -382,8 +400,8 @@ impl Statistic for Mean {
     }
 
     #[inline(always)]
-    unsafe fn store(t: Thread<'_>, args: &FinishArgs, sum: f64, is_empty: bool) {
-        let mean = if is_empty { 0.0 } else { (sum / args.len as f64) as f32 };
+    unsafe fn store(t: Thread<'_>, args: &FinishArgs, sum: f64, len: u64) {
+        let mean = if len == 0 { 0.0 } else { (sum / len as f64) as f32 };
         // SAFETY: the result is live.
         unsafe { t.store(args.result(t), mean) }
     }

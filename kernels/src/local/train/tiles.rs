@@ -28,10 +28,12 @@ pub struct Tiles {
     pub start: u64,
     pub len: u64,
     pub count: u32,
+    /// The buffer's. Each row of a table has its own.
     pub dtype: FloatType,
 }
 
-/// A buffer that has a place for every tile, at the tile's offset.
+/// A buffer that has a place for every tile, at the tile's offset. It need only exist at those places, so its
+/// start may have wrapped below 0.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Flat {
@@ -60,8 +62,9 @@ pub const fn block_for(batch: usize) -> u32 {
 }
 
 /// Describes the `len` elements at `address`, whose `offset` is below 2^48.
-pub const fn table_row(address: u64, offset: u64, len: u32) -> [u64; 2] {
-    [address, offset << 16 | len as u64]
+pub const fn table_row(address: u64, offset: u64, len: u32, dtype: FloatType) -> [u64; 2] {
+    const { assert!(TILE_LEN < 1 << 12) };
+    [address, offset << 16 | (dtype as u64) << 12 | len as u64]
 }
 
 impl Tiles {
@@ -77,8 +80,9 @@ impl Tiles {
         // SAFETY: the caller vouches for the row.
         let Pack([a, b, c, d]) = unsafe { t.load(self.table.at(index.into())) };
         let wide = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
-        let own =
-            Fragment { start: wide(a, b), len: c & 0xFFFF, dtype: self.dtype, is_streamed: false };
+        // SAFETY: `table_row` has put a type there. A `match` would become a table in memory.
+        let dtype = unsafe { core::mem::transmute::<u32, FloatType>(c >> 12 & 0xF) };
+        let own = Fragment { start: wide(a, b), len: c & 0xFFF, dtype, is_streamed: false };
         Tile { own, offset: wide(c, d) >> 16 }
     }
 
@@ -107,7 +111,12 @@ impl Flat {
     #[inline(always)]
     fn fragment(self, offset: u64, len: u32) -> Fragment {
         let bytes = offset << if self.dtype == FloatType::F32 { 2 } else { 1 };
-        Fragment { start: self.start + bytes, len, dtype: self.dtype, is_streamed: false }
+        Fragment {
+            start: self.start.wrapping_add(bytes),
+            len,
+            dtype: self.dtype,
+            is_streamed: false,
+        }
     }
 }
 

@@ -8,6 +8,7 @@ mod graphs;
 mod groups;
 mod programs;
 mod streams;
+mod training;
 
 use std::fmt::Debug;
 use std::sync::Arc;

@@ -3,7 +3,8 @@
 mod averages;
 mod failed_steps;
 mod failures;
+mod feedback;
 mod model;
-mod rig;
+pub mod rig;
 mod state;
 mod whole_step;

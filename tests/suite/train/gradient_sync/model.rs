@@ -100,7 +100,11 @@ impl Model {
             let inputs: Vec<_> = gradients.iter().map(|all| all[place.clone()].to_vec()).collect();
             buckets.insert(0, self.average(tensors, &inputs));
         }
-        buckets.concat()
+        let average: Vec<T> = buckets.concat();
+        if average.iter().any(|value| !value.widen().is_finite()) {
+            self.residuals.iter_mut().for_each(|residual| residual.fill(0.0));
+        }
+        average
     }
 
     fn average<T: Float>(&mut self, tensors: Range<usize>, inputs: &[Vec<T>]) -> Vec<T> {
@@ -120,13 +124,8 @@ impl Model {
             let residual = &mut residual[place.clone()];
             let values = with_residual(&convert(input), has_feedback.then_some(&*residual));
             let decoded = round_trip(compression, &values, lens);
-            // Top-k leaves the residual of a bucket alone if any of its values is not finite.
-            let is_spoilt = matches!(compression, Compression::TopK(_))
-                && values.iter().any(|value| !value.is_finite());
-            for i in 0..values.len() {
-                if has_feedback && !is_spoilt && (values[i] - decoded[i]).is_finite() {
-                    residual[i] = values[i] - decoded[i];
-                }
+            for i in (0..values.len()).filter(|_| has_feedback) {
+                residual[i] = values[i] - decoded[i];
             }
             sent.push(if reduction.is_some() { values } else { decoded });
         }
@@ -137,20 +136,22 @@ impl Model {
 /// What is left of one rank's bucket, whose tensors have these lengths.
 fn round_trip(compression: Compression, values: &[f32], lens: &[usize]) -> Vec<f32> {
     let len = values.len();
+    let by_tensor = |round_trip: fn(&[f32]) -> Vec<f32>| {
+        let mut rest = values;
+        lens.iter().flat_map(|&len| round_trip(rest.split_off(..len).unwrap())).collect()
+    };
     match compression {
         Compression::Narrow(Wire::F16) => convert(&convert::<_, f16>(values)),
         Compression::Narrow(Wire::Bf16) => convert(&convert::<_, bf16>(values)),
         Compression::Tiles(codec) => tiles::decode(codec, &tiles::encode(codec, values), len),
-        Compression::Int8 => {
-            let mut rest = values;
-            let tensor = |&len: &usize| {
-                let (codes, peak) = encode_int8(Int8::Symmetric, rest.split_off(..len).unwrap());
-                decode_int8(Int8::Symmetric, &codes, &peak)
-            };
-            lens.iter().flat_map(tensor).collect()
-        }
+        Compression::Int8 => by_tensor(|tensor| {
+            let (codes, peak) = encode_int8(Int8::Symmetric, tensor);
+            decode_int8(Int8::Symmetric, &codes, &peak)
+        }),
         // The order of a sum in `f64` shows in a mean's last bit about once in 2^25 times.
-        Compression::OneBit => OneBit::encode(values, None).decode(len),
+        Compression::OneBit => {
+            by_tensor(|tensor| OneBit::encode(tensor, None).decode(tensor.len()))
+        }
         Compression::TopK(share) => {
             Selection::of(values, 0.0, (share * len as f64).ceil() as usize).expand(len)
         }

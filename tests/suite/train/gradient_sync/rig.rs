@@ -6,9 +6,9 @@ use rankfold_tests::backend::{Backend, builder};
 use rankfold_tests::data::{Float, normal};
 use rankfold_tests::guarded::Guarded;
 use rankfold_tests::reference::{assert_all_ranks, assert_same};
-use safetensors::SafeTensors;
 
 use super::model::{Case, Model};
+use crate::train::bench::saved_array;
 
 /// Whether a communicator runs on the gradients' queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,9 +79,7 @@ impl<T: Float> Rank<T> {
     }
 
     pub fn residual(&self) -> Vec<f32> {
-        let saved = self.sync.save().unwrap();
-        let tensor = SafeTensors::deserialize(&saved).unwrap().tensor("residual").unwrap();
-        tensor.data().chunks_exact(4).map(bytemuck::pod_read_unaligned).collect()
+        saved_array(&self.sync.save().unwrap(), "residual").unwrap()
     }
 }
 

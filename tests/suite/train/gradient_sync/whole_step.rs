@@ -169,7 +169,7 @@ on_both! {
                     assert!(!training.step(&mut group).is_finite(), "{form:?} hid {fault}");
                     assert!(training.snapshot() == before, "{form:?} did not skip {fault}");
                     for rank in training.rig.ranks.iter().filter(|_| form.1) {
-                        assert!(rank.residual().iter().all(|value| value.is_finite()), "{form:?}");
+                        assert!(rank.residual().iter().all(|&value| value == 0.0), "{form:?}");
                     }
                 }
                 training.rig.refresh();

@@ -10,11 +10,11 @@ const WIDTH: usize = 768;
 /// Each tensor's length, over the width.
 const EMBEDDINGS: [usize; 2] = [50_257, 1024];
 const LAYER: [usize; 12] = [1, 1, 2304, 3, 768, 1, 1, 1, 3072, 4, 3072, 1];
-const LEN: usize = 124_439_808;
+pub(super) const LEN: usize = 124_439_808;
 
 /// The tensors repeat this many values.
-const PERIOD: usize = (1 << 20) + 7;
-const RATE: f32 = 1e-4;
+pub(super) const PERIOD: usize = (1 << 20) + 7;
+pub(super) const RATE: f32 = 1e-4;
 
 struct Tensors {
     buffers: Vec<Buffer<f32>>,
@@ -112,8 +112,7 @@ pub(super) fn measure(bench: &mut Bench<'_>) -> Result<()> {
 
 impl Tensors {
     fn new(bench: &mut Bench<'_>, name: &str) -> Result<Self> {
-        let rows = [&EMBEDDINGS[..], &LAYER.repeat(12), &[1, 1]].concat();
-        let buffers = rows.into_iter().map(|rows| bench.queue.zeros(rows * WIDTH));
+        let buffers = lens().map(|len| bench.queue.zeros(len));
         let mut buffers = buffers.collect::<Result<Vec<_>, _>>()?;
         let plan = |queue: &Queue| BucketPlan::new(queue, &mut buffers);
         Ok(Self { plan: bench.with_scratch(&format!("plan_of_{name}"), LEN, plan)?, buffers })
@@ -140,7 +139,12 @@ impl Model {
     }
 }
 
-fn case(op: &str, bytes_each: usize) -> Case<'_> {
+/// Those of the tensors.
+pub(super) fn lens() -> impl Iterator<Item = usize> {
+    [&EMBEDDINGS[..], &LAYER.repeat(12), &[1, 1]].concat().into_iter().map(|rows| rows * WIDTH)
+}
+
+pub(super) fn case(op: &str, bytes_each: usize) -> Case<'_> {
     Case { op, len: LEN, bytes: bytes_each * LEN, calls: 8 }
 }
 

@@ -10,6 +10,7 @@ mod gpt2;
 mod host;
 mod large;
 mod links;
+mod mixed;
 mod nccl;
 mod overlap;
 mod processes;
@@ -86,6 +87,7 @@ pub(crate) fn run(options: &BenchOptions) -> Result<()> {
         let mut bench = single::Bench::new(&queues[0], &mut report)?;
         flat::measure(&mut bench)?;
         gpt2::measure(&mut bench)?;
+        mixed::measure_step(&mut bench)?;
     }
     // Before the tables, so that it is the one to load their kernels.
     if begins(BenchPart::Host) {
@@ -167,6 +169,10 @@ pub(crate) fn run(options: &BenchOptions) -> Result<()> {
     #[cfg(feature = "cudarc")]
     if runs(BenchPart::Host) {
         host::through_cudarc::measure(&builder, [&devices[0], &devices[1]], &mut report)?;
+    }
+    // Behind all that is timed, since it makes a group.
+    if runs(BenchPart::Training) {
+        mixed::measure_memory(&builder.for_queues(&queues)?[0], &mut report)?;
     }
     if begins(BenchPart::Processes) {
         processes::measure(options.link.map(Into::into), &mut report)?;
