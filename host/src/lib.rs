@@ -66,6 +66,7 @@ pub use api::cust::StoredAs;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use api::internal;
+pub use api::launch::{KernelElement, Launch};
 pub use api::raw;
 pub use api::steps::Steps;
 pub use api::typed::{Group, RmsNorm};

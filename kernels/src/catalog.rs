@@ -13,7 +13,7 @@ use crate::family::families;
 use crate::local::train::{
     exchange, expand, feedback, int8, map, one_bit, optimize, reduce, scaler, select,
 };
-use crate::local::{codec, copy, fold, timing};
+use crate::local::{codec, copy, fold, matvec, timing};
 use crate::protocol::device_comm::MAX_WORLD;
 use crate::protocol::{channel, fifo, peer_barrier};
 use crate::{SyncCounts, norm, warp};
@@ -160,6 +160,11 @@ crate::entries! {
         empty: timing::Empty,
         gate: timing::Gate,
         producer: timing::Producer,
+    }
+    matvec {
+        product: matvec::Product => matvec::PRODUCT_SYNC_COUNTS,
+        product_all_reduce_2: matvec::ProductAllReduce<2, true> => matvec::SYNC_COUNTS,
+        product_all_reduce_4: matvec::ProductAllReduce<4, true> => matvec::SYNC_COUNTS,
     }
 }
 

@@ -81,7 +81,7 @@ macro_rules! families {
             $crate::ptx_entry!(concat!($name, "_", $suffix), $kernel, $crate::arch::nvptx::arguments_of!(concat!($name, "_", $suffix)));
             $crate::family::Variant {
                 exact_world: if EXACT { Some(N as u32) } else { None },
-                entry: $crate::EntryInfo::of::<$kernel>($module, concat!($name, "_", $suffix), $sync),
+                entry: $crate::EntryInfo::of::<$kernel>($module, concat!($name, "_", $suffix), $sync.plus($crate::protocol::launch::SYNC_COUNTS)),
                 run: <$kernel as $crate::Kernel>::run,
             }
         },)*]

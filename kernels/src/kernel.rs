@@ -9,7 +9,7 @@ pub trait Kernel: 'static {
     type Args: Copy + Send + Sync + 'static;
 
     /// The most registers that a thread may use. A block has 65,536, so the default allows blocks
-    /// of 1024 threads, and 128 allows 512. Only rankfold's own PTX build applies it.
+    /// of 1024 threads, and 128 allows 512.
     const MAX_REGISTERS: u32 = 64;
 
     /// Runs one thread.
@@ -41,25 +41,87 @@ pub struct EntryInfo {
     pub sync: SyncCounts,
 }
 
-/// The block barriers, cluster barriers and shuffles that a kernel's source holds once unrolled.
-/// One more in its PTX is a copy, which may lie in a divergent branch and hang.
-#[doc(hidden)]
+/// The barriers, shuffles and votes that a kernel's source holds, with each loop that the compiler unrolls counted
+/// in full. The PTX build fails if it finds more: that is a copy, which may lie in a divergent branch and hang.
+///
+/// ```
+/// use rankfold_kernels::SyncCounts;
+///
+/// const COUNTS: SyncCounts = SyncCounts::of_block_reduction::<f32>().times(2).plus(SyncCounts::NONE.votes(1));
+/// ```
 #[derive(Clone, Copy, Debug)]
-pub struct SyncCounts(pub [usize; 3]);
+#[must_use]
+pub struct SyncCounts {
+    barriers: usize,
+    cluster_barriers: usize,
+    shuffles: usize,
+    votes: usize,
+}
 
 impl SyncCounts {
-    pub const NONE: Self = Self([0; 3]);
+    /// Those of a row that states none.
+    pub const NONE: Self = Self { barriers: 0, cluster_barriers: 0, shuffles: 0, votes: 0 };
 
-    pub const fn barriers(self, count: usize) -> Self {
-        Self([count, self.0[1], self.0[2]])
+    /// Those of [`warp::reduce`](crate::warp::reduce).
+    pub const fn of_warp_reduce<T>() -> Self {
+        Self::NONE.shuffles(5 * size_of::<T>().div_ceil(4))
     }
 
-    pub const fn cluster_barriers(self, count: usize) -> Self {
-        Self([self.0[0], count, self.0[2]])
+    /// Those of [`warp::all_reduce`](crate::warp::all_reduce).
+    pub const fn of_warp_all_reduce<T>() -> Self {
+        Self::NONE.shuffles(6 * size_of::<T>().div_ceil(4))
     }
 
-    pub const fn shuffles(self, count: usize) -> Self {
-        Self([self.0[0], self.0[1], count])
+    /// Those of either reduction in [`block`](crate::block).
+    pub const fn of_block_reduction<T>() -> Self {
+        Self::of_warp_reduce::<T>().times(2).barriers(2)
+    }
+
+    /// Those of either reduction in [`cluster`](crate::cluster).
+    pub const fn of_cluster_reduction<T>() -> Self {
+        Self::of_block_reduction::<T>().barriers(4).cluster_barriers(2)
+    }
+
+    /// With that many barriers of the block. Each of the cluster has one too, for clusters of one block.
+    pub const fn barriers(self, barriers: usize) -> Self {
+        Self { barriers, ..self }
+    }
+
+    /// With that many barriers of the cluster.
+    pub const fn cluster_barriers(self, cluster_barriers: usize) -> Self {
+        Self { cluster_barriers, ..self }
+    }
+
+    /// With that many shuffles.
+    pub const fn shuffles(self, shuffles: usize) -> Self {
+        Self { shuffles, ..self }
+    }
+
+    /// With that many votes.
+    pub const fn votes(self, votes: usize) -> Self {
+        Self { votes, ..self }
+    }
+
+    /// Those of both.
+    pub const fn plus(self, other: Self) -> Self {
+        let ([a, b, c, d], [e, f, g, h]) = (self.to_array(), other.to_array());
+        Self { barriers: a + e, cluster_barriers: b + f, shuffles: c + g, votes: d + h }
+    }
+
+    /// Those of that many uses.
+    pub const fn times(self, count: usize) -> Self {
+        let [a, b, c, d] = self.to_array();
+        Self {
+            barriers: a * count,
+            cluster_barriers: b * count,
+            shuffles: c * count,
+            votes: d * count,
+        }
+    }
+
+    #[doc(hidden)]
+    pub const fn to_array(self) -> [usize; 4] {
+        [self.barriers, self.cluster_barriers, self.shuffles, self.votes]
     }
 }
 
@@ -78,8 +140,8 @@ impl EntryInfo {
 
 /// Makes each listed kernel an [`Entry`] and a PTX entry, and lists them all in `ENTRIES`.
 ///
-/// Rows are grouped by the PTX module that they go into, because the driver compiles a whole
-/// module at a time.
+/// A kernel that has barriers, shuffles or votes states its [`SyncCounts`] after a `=>`. The rows stand in named
+/// groups, which rankfold's own build makes PTX modules of.
 ///
 /// ```
 /// use rankfold_kernels::{Global, Kernel, Thread, entries};
@@ -110,7 +172,7 @@ macro_rules! entries {
                 );
             }
 
-            $crate::ptx_entry!(stringify!($name), $kernel);
+            $crate::ptx_entry!(stringify!($name), $kernel, $crate::Thread::declare::<$kernel>());
         )*)*
 
         /// Every kernel of this crate.

@@ -17,6 +17,8 @@ macro_rules! module {
 
 /// The module of the reductions.
 pub static REDUCE: Ptx = module!("reduce");
+/// The module of what else a kernel's author builds on.
+pub static BUILDING_BLOCKS: Ptx = module!("building_blocks");
 /// The module of everything else.
 pub static SUPPORT: Ptx = module!("support");
 

@@ -43,6 +43,7 @@ const CRATES: [(&str, Layers); 2] = [
             &["block", "codec"],
             &["cluster"],
             &["protocol"],
+            &["all_reduce", "slice", "tiles"],
             &["collective"],
             &["norm"],
             &["local"],

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::driver::{CUDARC_FEATURES, Driver};
 use crate::process::{cargo, run};
-use crate::ptx::{CRATES, TARGETS, compile};
+use crate::ptx::{CRATES, TARGETS};
 
 const DENY: [&str; 3] = ["--", "-D", "warnings"];
 
@@ -29,7 +29,7 @@ pub fn all() -> Result<()> {
     }
     for target in TARGETS {
         for source in &CRATES {
-            run(compile::for_gpu("clippy", source, target)?.args(DENY))?;
+            run(source.cargo("clippy", target)?.args(DENY))?;
         }
     }
 

@@ -20,6 +20,7 @@ mod grouped;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod internal;
+pub(crate) mod launch;
 pub mod raw;
 pub(crate) mod steps;
 pub(crate) mod typed;

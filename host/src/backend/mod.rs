@@ -186,8 +186,8 @@ pub(crate) trait Stream: Any + Send + Sync {
     /// It was made to be redirected. Until the next call of this, `handle` is a stream of its GPU, and no
     /// other thread uses this one.
     #[cfg_attr(
-        not(feature = "c-interface"),
-        expect(dead_code, reason = "only the C interface needs it")
+        not(any(test, feature = "cudarc", feature = "c-interface")),
+        expect(dead_code, reason = "only the layers with NCCL's groups need it")
     )]
     unsafe fn redirect(&self, handle: Option<usize>);
     /// What redirects another stream to it.
@@ -203,6 +203,14 @@ pub(crate) trait Stream: Any + Send + Sync {
         false
     }
     fn is_capturing(&self) -> bool;
+    /// The driver's number for a capture that is under way and has not failed. Only a caller's own need one.
+    fn capture_id(&self) -> Option<u64> {
+        None
+    }
+    /// If the caller is capturing the stream, has that graph hold what `kept` gives.
+    fn keep_in_capture(&self, _kept: &mut dyn FnMut() -> KeepAlive) -> Result<()> {
+        Ok(())
+    }
     fn begin_capture(&self) -> Result<()>;
     fn end_capture(&self) -> Result<Box<dyn Recording>>;
 }

@@ -22,6 +22,19 @@ impl Ptx {
     }
 }
 
+/// The [`Ptx`] that `rankfold_build::PtxBuilder::build` has made under this name, in the package's build script.
+#[macro_export]
+macro_rules! include_ptx {
+    ($name:literal) => {
+        $crate::Ptx::new(::core::include!(::core::concat!(
+            ::core::env!("OUT_DIR"),
+            "/",
+            $name,
+            ".rs"
+        )))
+    };
+}
+
 macro_rules! embedded {
     ($($module:literal),*) => {
         /// One of rankfold's own modules.

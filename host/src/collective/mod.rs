@@ -8,6 +8,7 @@ mod any_reduction;
 mod barrier;
 mod broadcast;
 mod by_network;
+pub(crate) mod in_kernel;
 mod kernels;
 mod launcher;
 pub(crate) mod norm;

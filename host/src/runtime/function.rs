@@ -50,7 +50,7 @@ impl<A> Function<A> {
 }
 
 impl Queue {
-    /// Enqueues a kernel of your own.
+    /// Enqueues a kernel of your own, whose arguments have addresses. [`Function::launch`] takes buffers.
     ///
     /// # Safety
     /// The function's PTX was built from its kernel, and `args` and `shape` meet that kernel's
@@ -62,6 +62,12 @@ impl Queue {
         shape: Shape,
         args: &A,
     ) -> Result<()> {
+        self.check_launch(function, shape)?;
+        // SAFETY: the device is right, and the caller vouches for the rest.
+        unsafe { self.enqueue(function, shape, args, || []) }
+    }
+
+    pub(crate) fn check_launch<A>(&self, function: &Function<A>, shape: Shape) -> Result<()> {
         self.device().expect_same("function", &function.device)?;
         let max_cluster = if self.device().has_clusters() { cluster::MAX_SIZE } else { 1 };
         for (argument, value, least, most) in [
@@ -77,8 +83,7 @@ impl Queue {
         if !shape.grid.is_multiple_of(shape.cluster) {
             return Err(Error::invalid("grid", shape.grid, "a multiple of the cluster size"));
         }
-        // SAFETY: the device is right, and the caller vouches for the rest.
-        unsafe { self.enqueue(function, shape, args, || []) }
+        Ok(())
     }
 
     /// Enqueues a launch. If it is being captured, the graph will hold on to `uses`.
@@ -98,7 +103,7 @@ impl Queue {
         U: IntoIterator<Item = KeepAlive>,
     {
         let mut queue = self.lock()?;
-        queue.keep_alive_in_graph(uses);
+        queue.keep_alive_in_any_graph(uses)?;
         // SAFETY: the caller has the same duties.
         unsafe { queue.launch(function, shape, args) }
     }
@@ -138,6 +143,12 @@ impl<A: Copy + Send + Sync + 'static> KernelCall for Bound<'_, A> {
         let (run, args) = (self.function.run, *self.args);
         // SAFETY: the caller vouches for the arguments.
         Arc::new(move |t| unsafe { run(t, &args) })
+    }
+}
+
+impl<A> Clone for Function<A> {
+    fn clone(&self) -> Self {
+        Self { device: self.device.clone(), ..*self }
     }
 }
 

@@ -49,8 +49,9 @@ pub(crate) struct QueueState {
     /// Whether that capture began here, and if so the other queues that take part in it.
     pub leads_capture: bool,
     pub forked: Vec<Queue>,
-    /// Set on a stream on which safe code can enqueue work that our graph would know nothing of.
-    pub refuses_captures: bool,
+    /// Set on a stream on which safe code can enqueue work that our graph would know nothing of. It can also
+    /// capture that stream itself.
+    pub is_open_to_safe_code: bool,
     /// The number of captures that have begun here.
     pub captures: u64,
     /// The resets under way, and the split all-reduces whose second half is yet to be enqueued.
@@ -175,10 +176,13 @@ impl Queue {
         guards.into_iter().map(|(_, guard)| guard).collect()
     }
 
-    /// A number for the capture that is under way, if one is. All of the caller's own have 0.
+    /// A number for the capture that is under way, if one is. Those of the caller's own have the top bit set.
     pub(crate) fn capture_number(&self) -> Option<u64> {
         let state = self.state();
-        self.stream().is_capturing().then_some(if state.leads_capture { state.captures } else { 0 })
+        let callers = || 1 << 63 | self.stream().capture_id().unwrap_or(0);
+        self.stream()
+            .is_capturing()
+            .then(|| if state.leads_capture { state.captures } else { callers() })
     }
 
     /// Until the result is dropped, refuses replays, which may hold collectives, and captures,
@@ -274,6 +278,21 @@ impl LockedQueue<'_> {
         }
     }
 
+    /// [`keep_alive_in_graph`](Self::keep_alive_in_graph), and also in a graph that safe code captures.
+    pub fn keep_alive_in_any_graph<U: IntoIterator<Item = KeepAlive>>(
+        &mut self,
+        uses: impl FnOnce() -> U,
+    ) -> Result<()> {
+        if !self.state.is_open_to_safe_code {
+            self.keep_alive_in_graph(uses);
+            return Ok(());
+        }
+        let mut uses = Some(uses);
+        self.stream().keep_in_capture(&mut || {
+            Arc::new(Vec::from_iter(uses.take().into_iter().flat_map(|uses| uses())))
+        })
+    }
+
     /// During one of our own captures, has each replay follow the earlier calls of a `rank`.
     #[inline]
     pub fn order_graph_with(&mut self, rank: &Arc<Activity>) {
@@ -305,7 +324,7 @@ impl QueueState {
     }
 
     pub(super) fn expect_capturable(&self) -> Result<()> {
-        if self.refuses_captures {
+        if self.is_open_to_safe_code {
             return Err(Error::invalid(
                 "the queue",
                 "over a stream of cudarc's",

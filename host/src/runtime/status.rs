@@ -18,6 +18,8 @@ use crate::log::log;
 use crate::{Device, Error, Result, lock};
 
 const CAUSE_WORD: usize = 0;
+/// The count of resets, for kernels.
+const RESETS_WORD: usize = 3;
 
 /// How long a trap waits for its cause to be printed.
 const PRINT_MS: u32 = 1000;
@@ -88,6 +90,10 @@ impl Status {
 
     pub fn address(&self) -> u64 {
         self.words.address()
+    }
+
+    pub fn resets_address(&self) -> u64 {
+        self.words.address() + 4 * RESETS_WORD as u64
     }
 
     pub fn departed_address(&self) -> u64 {
@@ -210,7 +216,7 @@ impl Status {
         *trap = trap.map(|trap| Trap { is_printed: false, ..trap });
         self.words.set(TRAP_WORD, trap.map_or(NO_TRAP, |trap| trap.delay_ms.max(PRINT_MS)));
         self.reported.store(false, Relaxed);
-        self.resets.fetch_add(1, Relaxed);
+        self.words.set(RESETS_WORD, (self.resets.fetch_add(1, Relaxed) + 1) as u32);
     }
 
     /// How often it has been cleared.

@@ -143,6 +143,11 @@ impl<'a> Call<'a> {
         Global::new(buffer.allocation.address)
     }
 
+    /// Has a graph of this call keep something else alive.
+    pub fn keep(&mut self, kept: KeepAlive) {
+        self.scratch.push(kept);
+    }
+
     /// Adds a plan's [`skips`](super::BucketPlan::skips).
     pub fn skips(&mut self, words: &Buffer<u32>) -> Skips {
         Skips { words: self.scratch(words), tensors: words.len() as u32 - 1 }

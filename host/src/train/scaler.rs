@@ -37,7 +37,6 @@ pub struct LossScaler {
     queue: Queue,
     pub(super) scale: Arc<Scale>,
     settings: LossScalerBuilder,
-    streak: Buffer<u64>,
     squares: Buffer<f64>,
     unscaler: Unscaler,
     update: Function<UpdateArgs>,
@@ -57,6 +56,8 @@ pub struct LossScalerBuilder {
 #[derive(Debug)]
 pub(super) struct Scale {
     pub value: Buffer<f32>,
+    /// The steps without an overflow since it last changed.
+    pub streak: Buffer<u64>,
     /// What was found since the last update.
     outcome: Buffer<u32>,
 }
@@ -132,10 +133,10 @@ impl LossScalerBuilder {
             queue: queue.clone(),
             scale: Arc::new(Scale {
                 value: queue.upload(&[initial_scale])?,
+                streak: queue.zeros(1)?,
                 outcome: queue.zeros(1)?,
             }),
             settings: self.clone(),
-            streak: queue.zeros(1)?,
             squares: queue.zeros(1)?,
             unscaler: Unscaler::new(queue)?,
             update: queue.device().load_embedded::<Update>()?,
@@ -183,7 +184,7 @@ impl LossScaler {
             self.settings;
         let mut call = Call::on(&self.queue);
         let (scale, outcome) = (call.scratch(&self.scale.value), call.scratch(&self.scale.outcome));
-        let streak = call.scratch(&self.streak);
+        let streak = call.scratch(&self.scale.streak);
         let args =
             UpdateArgs { scale, outcome, streak, growth_factor, backoff_factor, growth_interval };
         // SAFETY: the call holds all of it.
@@ -193,7 +194,7 @@ impl LossScaler {
     /// Waits for the queue, then gives the scale and the steps since it changed, as a safetensors file.
     /// It is the same on every rank.
     pub fn save(&self) -> Result<Vec<u8>> {
-        FORMAT.save(&extent(), &self.streak.to_vec()?, &[Some(self.scale())])
+        FORMAT.save(&extent(), &self.scale.streak.to_vec()?, &[Some(self.scale())])
     }
 
     /// Waits for the queue, then takes on what [`save`](Self::save) gave. [`Error::BadState`] changes
@@ -206,7 +207,7 @@ impl LossScaler {
         }
         self.scale.value.write_shared(&scale)?;
         self.scale.outcome.write_shared(&[0])?;
-        self.streak.write(&files[0].steps)
+        self.scale.streak.write_shared(&files[0].steps)
     }
 }
 

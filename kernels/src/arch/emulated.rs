@@ -78,7 +78,7 @@ pub(crate) fn no_unroll() {}
 #[doc(hidden)]
 #[macro_export]
 macro_rules! ptx_entry {
-    ($name:expr, $kernel:ty $(, $arguments:expr)?) => {};
+    ($name:expr, $kernel:ty, $arguments:expr) => {};
 }
 
 #[derive(Clone, Copy)]
@@ -159,6 +159,30 @@ impl Core<'_> {
     #[track_caller]
     pub unsafe fn fetch_or(self, address: u64, value: u32) -> u32 {
         self.0.update(address, &|old| old | value, Location::caller())
+    }
+
+    #[track_caller]
+    pub unsafe fn fetch_min(self, address: u64, value: u32) -> u32 {
+        self.0.update(address, &|old| old.min(value), Location::caller())
+    }
+
+    #[track_caller]
+    pub unsafe fn fetch_max(self, address: u64, value: u32) -> u32 {
+        self.0.update(address, &|old| old.max(value), Location::caller())
+    }
+
+    #[track_caller]
+    pub unsafe fn fetch_add_f32(self, address: u64, value: u32) -> u32 {
+        let flushed = |value: f32| if value.is_subnormal() { 0.0 * value } else { value };
+        let add = |old| {
+            result_bits(flushed(flushed(f32::from_bits(old)) + flushed(f32::from_bits(value))))
+        };
+        self.0.update(address, &add, Location::caller())
+    }
+
+    #[track_caller]
+    pub unsafe fn compare_and_swap(self, address: u64, expected: u32, new: u32) -> u32 {
+        self.0.update(address, &|old| if old == expected { new } else { old }, Location::caller())
     }
 
     #[track_caller]
@@ -275,6 +299,11 @@ impl Core<'_> {
     #[track_caller]
     pub unsafe fn any(self, predicate: bool) -> bool {
         self.0.shuffle(u32::MAX, predicate.into(), ALL_LANES, Location::caller()) != 0
+    }
+
+    #[track_caller]
+    pub unsafe fn ballot(self, predicate: bool) -> u32 {
+        self.0.shuffle(u32::MAX, u32::from(predicate) << self.lane(), ALL_LANES, Location::caller())
     }
 
     pub fn trap(self) {

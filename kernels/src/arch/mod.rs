@@ -21,7 +21,7 @@ pub(crate) const WARP_SIZE: u32 = 32;
 /// On the GPU each method is one instruction. On the CPU each method calls the
 /// emulator, which reports faults at the caller's source line.
 ///
-/// A function that calls a barrier or a shuffle must be `#[inline(always)]`.
+/// A function that calls a barrier, a shuffle or a vote must be `#[inline(always)]`.
 #[derive(Clone, Copy)]
 pub struct Thread<'a>(
     target::Core<'a>,
@@ -262,6 +262,51 @@ impl Thread<'_> {
         unsafe { self.0.fetch_or(word.address(), value) }
     }
 
+    /// [`fetch_add`](Self::fetch_add) for the lesser of both.
+    ///
+    /// # Safety
+    /// As for [`load`](Self::load).
+    #[inline(always)]
+    #[track_caller]
+    pub unsafe fn fetch_min(self, word: Global<u32>, value: u32) -> u32 {
+        // SAFETY: the caller's duties are the instruction's.
+        unsafe { self.0.fetch_min(word.address(), value) }
+    }
+
+    /// [`fetch_add`](Self::fetch_add) for the greater of both.
+    ///
+    /// # Safety
+    /// As for [`load`](Self::load).
+    #[inline(always)]
+    #[track_caller]
+    pub unsafe fn fetch_max(self, word: Global<u32>, value: u32) -> u32 {
+        // SAFETY: the caller's duties are the instruction's.
+        unsafe { self.0.fetch_max(word.address(), value) }
+    }
+
+    /// [`fetch_add`](Self::fetch_add) for an `f32`. It takes subnormal operands and sums for zeros, and the bits of a
+    /// sum depend on the order of the threads.
+    ///
+    /// # Safety
+    /// As for [`load`](Self::load).
+    #[inline(always)]
+    #[track_caller]
+    pub unsafe fn fetch_add_f32(self, place: Global<f32>, value: f32) -> f32 {
+        // SAFETY: the caller's duties are the instruction's.
+        f32::from_bits(unsafe { self.0.fetch_add_f32(place.address(), value.to_bits()) })
+    }
+
+    /// Replaces a word by `new` if it is `expected`, and returns its old value. Relaxed, and atomic on this GPU only.
+    ///
+    /// # Safety
+    /// As for [`load`](Self::load).
+    #[inline(always)]
+    #[track_caller]
+    pub unsafe fn compare_and_swap(self, word: Global<u32>, expected: u32, new: u32) -> u32 {
+        // SAFETY: the caller's duties are the instruction's.
+        unsafe { self.0.compare_and_swap(word.address(), expected, new) }
+    }
+
     /// Loads from the block's shared memory.
     ///
     /// # Safety
@@ -440,7 +485,7 @@ impl Thread<'_> {
     /// with one, a kernel hung on an H100.
     #[inline(always)]
     #[track_caller]
-    pub(crate) unsafe fn warp_barrier(self) {
+    pub unsafe fn warp_barrier(self) {
         // SAFETY: the caller's duties are the instruction's.
         unsafe { self.0.warp_barrier() }
     }
@@ -452,9 +497,31 @@ impl Thread<'_> {
     /// All 32 lanes make this call.
     #[inline(always)]
     #[track_caller]
-    pub(crate) unsafe fn any(self, predicate: bool) -> bool {
+    pub unsafe fn any(self, predicate: bool) -> bool {
         // SAFETY: the caller's duties are the instruction's.
         unsafe { self.0.any(predicate) }
+    }
+
+    /// Whether `predicate` holds in every lane.
+    ///
+    /// # Safety
+    /// All 32 lanes make this call.
+    #[inline(always)]
+    #[track_caller]
+    pub unsafe fn all(self, predicate: bool) -> bool {
+        // SAFETY: the caller's duties are the instruction's.
+        !unsafe { self.0.any(!predicate) }
+    }
+
+    /// The lanes in which `predicate` holds, as a bit mask.
+    ///
+    /// # Safety
+    /// All 32 lanes make this call.
+    #[inline(always)]
+    #[track_caller]
+    pub unsafe fn ballot(self, predicate: bool) -> u32 {
+        // SAFETY: the caller's duties are the instruction's.
+        unsafe { self.0.ballot(predicate) }
     }
 
     /// Ends the launch with an error, which every later wait in the CUDA context gives too.

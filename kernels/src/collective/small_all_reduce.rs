@@ -5,6 +5,7 @@
 //! no 64-bit index and no choice that the host can make.
 
 use super::all_reduce::{Args, REGISTERS};
+use crate::all_reduce::Columns;
 use crate::family::registers;
 use crate::protocol::lamport::{Lamport, Payload, SLOT_STRIDE, first_slot};
 use crate::protocol::launch;
@@ -61,10 +62,10 @@ unsafe fn one_shot<const N: usize>(t: Thread<'_>, args: &Args, column: u32) -> b
     unsafe {
         let phase = Phase::read(t, comm, needed::<N>(args, column, input, output));
         let own = Payload::new(t.load(input));
-        let mut lamport = Lamport::<N, true>::open(t, comm, phase).without_multicast();
-        lamport.has_column = column < chunks.each;
-        lamport.broadcast(lamport.slot(column, comm.rank), own, false);
-        let sum = lamport.take_and_fold(column, own, comm.rank, dtype, Sum);
+        let lamport = Lamport::<N, true>::open(t, comm, phase).without_multicast();
+        let mut columns = Columns { lamport, count: chunks.each };
+        columns.send(column, own);
+        let (sum, lamport) = (columns.take_sum(column, own, dtype), columns.lamport);
         if lamport.takes_part() {
             t.store(output, sum);
         }

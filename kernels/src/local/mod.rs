@@ -3,5 +3,6 @@
 pub mod codec;
 pub mod copy;
 pub mod fold;
+pub mod matvec;
 pub mod timing;
 pub mod train;

@@ -22,7 +22,7 @@ use super::signature;
 use crate::arch::target::no_unroll;
 use crate::span::Span;
 use crate::unroll::rolled;
-use crate::{Global, Pack, Thread, warp};
+use crate::{Global, Pack, SyncCounts, Thread, warp};
 
 /// The word after [`LOST_WORD`](super::wait::LOST_WORD) has the milliseconds after which a failed
 /// launch traps, which fails every later wait in its CUDA context. The host may change it meanwhile.
@@ -31,6 +31,9 @@ pub const NO_TRAP: u32 = 0;
 
 /// A hundred times the latency of a store.
 pub const SETTLE_NS: u64 = 100_000;
+
+/// What [`run`] adds to a kernel: two votes in the exit of its data warps, and two in that of its signature warp.
+pub const SYNC_COUNTS: SyncCounts = SyncCounts::NONE.votes(4);
 
 /// Runs a whole kernel. `data` gets the data blocks as its grid, and returns whether this thread
 /// knows that the rank has given up. With `EXACT`, the world is at most a warp.

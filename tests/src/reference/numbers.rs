@@ -151,7 +151,8 @@ floats! {
     F8E5M2, in f32, |code| e5m2(code.0), |value| F8E5M2(nearest_code(value, e5m2));
 }
 
-fn e4m3(code: u8) -> f32 {
+/// The value of a code.
+pub fn e4m3(code: u8) -> f32 {
     let (exponent, mantissa) = (i32::from(code >> 3 & 15), f32::from(code & 7) / 8.0);
     let magnitude = match exponent {
         _ if code & 0x7F == 0x7F => f32::NAN,
@@ -161,12 +162,13 @@ fn e4m3(code: u8) -> f32 {
     if code < 0x80 { magnitude } else { -magnitude }
 }
 
-fn e5m2(code: u8) -> f32 {
+/// The value of a code.
+pub fn e5m2(code: u8) -> f32 {
     f16::from_bits(u16::from(code) << 8).to_f32()
 }
 
-/// Of two finite values that are equally near, that with the even code.
-fn nearest_code(value: f32, value_of: fn(u8) -> f32) -> u8 {
+/// The code of the finite value that is nearest, and of two the even one.
+pub fn nearest_code(value: f32, value_of: fn(u8) -> f32) -> u8 {
     if value.is_nan() {
         return 0x7F;
     }

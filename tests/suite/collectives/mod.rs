@@ -3,6 +3,7 @@
 mod all_reduce;
 mod all_to_all;
 pub(crate) mod gather_scatter;
+mod in_kernel;
 mod norm;
 mod numbers;
 mod operators;

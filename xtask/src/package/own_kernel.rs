@@ -1,58 +1,75 @@
-//! The example of a user's kernel, built outside the checkout by its documented command.
+//! The example of a user's kernels, built outside the checkout from the packages.
 
 use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::{as_user, start_project};
-use crate::process::{cargo, root, run, scratch};
-use crate::ptx::{TARGETS, audit, compile};
+use crate::driver::Driver;
+use crate::process::{cargo, output, root, run, scratch};
 use crate::tools;
 
 const EXAMPLE: &str = "tests/own-kernel";
-const PAGE: &str = "docs/own-kernels.md";
 
-/// Copies the example to `dir`, with `patch` for the packages, and builds and runs it there.
+/// Copies the example to `dir`, with `patch` for the packages. It runs it on the emulator, and builds it for a GPU.
 pub fn check(dir: &Path, patch: &str) -> Result<()> {
     eprintln!("building and running {EXAMPLE} in {}", dir.display());
-    let read = |file: &str| fs::read_to_string(root().join(EXAMPLE).join(file));
-    let script = read("build-ptx.sh")?;
-    let (_, command) = script.rsplit_once("\n\n").context("the script has no last paragraph")?;
-    let page = fs::read_to_string(root().join(PAGE))?;
-    ensure!(page.contains(command), "{PAGE} does not show the command of build-ptx.sh");
-    for flag in compile::FLAGS {
-        ensure!(command.contains(flag), "build-ptx.sh lacks {flag}, which our own kernels need");
+    let files = output(Command::new("git").current_dir(root().join(EXAMPLE)).args([
+        "ls-files",
+        "-co",
+        "--exclude-standard",
+    ]))?;
+    for file in files.lines() {
+        fs::create_dir_all(dir.join(file).with_file_name(""))?;
+        let text = fs::read_to_string(root().join(EXAMPLE).join(file))?;
+        fs::write(
+            dir.join(file),
+            if file.ends_with("Cargo.toml") { without_checkout(&text) } else { text },
+        )?;
+    }
+    start_project(dir, &(fs::read_to_string(dir.join("Cargo.toml"))? + patch))?;
+    run(as_user(&mut cargo(), dir)?.args(["run", "--quiet"]))?;
+
+    let ptxas = tools::ptxas()?.with_file_name("");
+    let path = std::env::join_paths(
+        [ptxas]
+            .into_iter()
+            .chain(std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())),
+    )?;
+    let for_gpu = || -> Result<Command> {
+        let mut command = cargo();
+        Driver::any()?.link(as_user(&mut command, dir)?).args([
+            "build",
+            "--quiet",
+            "--features",
+            "cuda",
+        ]);
+        command.env("__CARGO_TESTS_ONLY_SRC_ROOT", tools::rust_src()?).env("PATH", &path);
+        Ok(command)
+    };
+    run(&mut for_gpu()?)?;
+    let program = fs::read(scratch("user/target")?.join("debug/softmax"))?;
+    for text in [".target sm_80", ".target sm_90", ".entry softmax(", ".maxnreg"] {
+        ensure!(
+            program.windows(text.len()).any(|bytes| bytes == text.as_bytes()),
+            "the program's PTX lacks `{text}`"
+        );
     }
 
-    fs::create_dir_all(dir.join("src"))?;
-    fs::create_dir_all(dir.join("kernel/src"))?;
-    for file in ["build-ptx.sh", "src/main.rs", "kernel/src/lib.rs"] {
-        fs::write(dir.join(file), read(file)?)?;
-    }
-    fs::write(dir.join("kernel/Cargo.toml"), without_checkout(&read("kernel/Cargo.toml")?))?;
-    start_project(dir, &(without_checkout(&read("Cargo.toml")?) + patch))?;
-
-    run(as_user(&mut Command::new("sh"), dir)?
-        .arg("build-ptx.sh")
-        .env("CARGO_TERM_QUIET", "true")
-        .env("__CARGO_TESTS_ONLY_SRC_ROOT", tools::rust_src()?))?;
-    let ptx = fs::read_to_string(dir.join("softmax.ptx"))?;
-    let (ptxas, stem) = (tools::ptxas()?, scratch("user")?.join("softmax"));
-    for target in TARGETS {
-        audit::assembly(&ptxas, &ptx, target, &stem)?;
-    }
-    // Those of two reductions. One more is a copy, which may lie in a divergent branch.
-    let found = ["bar.sync", "shfl.", "trap", ".func"].map(|word| ptx.matches(word).count());
-    ensure!(found == [4, 20, 0, 0], "the PTX has {found:?} barriers, shuffles, traps and calls");
+    // Only a rebuild can find this, and only its audit.
+    let source = dir.join("kernel/src/softmax.rs");
+    fs::write(
+        &source,
+        fs::read_to_string(&source)?.replacen("unsafe {", "unsafe { t.barrier();", 1),
+    )?;
+    let refusal = String::from_utf8(for_gpu()?.output()?.stderr)?;
     ensure!(
-        read("softmax.ptx")? == ptx,
-        "{EXAMPLE}/softmax.ptx is stale: run build-ptx.sh beside it, or copy {}.ptx",
-        stem.display()
+        refusal.contains("`softmax`: it has [5, 0, 20, 0] block barriers"),
+        "a barrier too many has given:\n{refusal}"
     );
-
-    run(as_user(&mut cargo(), dir)?.args(["run", "--quiet"]))
+    Ok(())
 }
 
 /// Drops each `path` that leads into the checkout, which leaves the dependency's version.

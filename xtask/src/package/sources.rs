@@ -8,7 +8,8 @@ use anyhow::{Result, ensure};
 
 use crate::process::{cargo, output, root, run, scratch};
 
-const PUBLISHED: [&str; 3] = ["rankfold-kernels", "rankfold-emulator", "rankfold"];
+const PUBLISHED: [&str; 4] =
+    ["rankfold-build", "rankfold-kernels", "rankfold-emulator", "rankfold"];
 const LIMIT_BYTES: u64 = 10_000_000;
 
 /// Makes, checks and unpacks the packages. Returns the section of a manifest that puts them in the

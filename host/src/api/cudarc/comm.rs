@@ -173,8 +173,8 @@ impl Comm {
     }
 
     /// That stream as a queue, for [training](crate::train::OnComm) and rankfold's other work on one GPU. It is not the
-    /// per-thread default stream, whose threads would not keep one order. Capture it with cudarc, and keep all that
-    /// the graph uses.
+    /// per-thread default stream, whose threads would not keep one order. Capture it with cudarc, whose graph
+    /// then keeps the plans, the tensors and the state that it uses.
     pub fn queue(&self) -> Result<&Queue> {
         if self.stream.queue.stream().is_per_thread() {
             return Err(Error::invalid(

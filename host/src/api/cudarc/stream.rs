@@ -30,10 +30,10 @@ impl Stream {
         let device = Device::cuda(context.ordinal())?;
         let owner = Arc::clone(&theirs);
         // SAFETY: the queue holds the stream and never captures. A caller's graph owns the group
-        // that it uses, and like all of cudarc's must not outlive its buffers.
+        // and all of our memory that it uses.
         let queue =
             unsafe { Queue::adopt(&device, handle, Some(context.cu_ctx().cast()), Some(owner))? };
-        queue.state().refuses_captures = true;
+        queue.state().is_open_to_safe_code = true;
         Ok(Self { theirs, queue })
     }
 

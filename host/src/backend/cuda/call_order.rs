@@ -8,35 +8,20 @@
 //! stream that is redirected always waits: the caller may have destroyed its last one, and got the same
 //! handle for a new one.
 
-use std::ffi::c_void;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::mpsc::{self, Sender};
-use std::sync::{Arc, LazyLock, Mutex, Weak};
-use std::{mem, ptr, slice, thread};
+use std::sync::{Arc, Mutex, Weak};
+use std::{mem, ptr};
 
 use super::bindings::{
-    CU_EVENT_DISABLE_TIMING, CU_EVENT_WAIT_EXTERNAL, CU_GRAPH_USER_OBJECT_MOVE,
-    CU_STREAM_CAPTURE_STATUS_ACTIVE, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC, CUevent_st, CUgraph,
-    CUgraphNode, CUgraphNode_st, CUstream,
+    CU_EVENT_DISABLE_TIMING, CU_EVENT_WAIT_EXTERNAL, CUevent_st, CUgraphNode_st,
 };
+use super::capture::Capture;
 use super::driver::{Handle, call};
 use super::gpu::CudaGpu;
 use super::stream::CudaStream;
 use crate::backend::{CallOrder, KeepAlive, Stream};
 use crate::{Result, lock};
-
-/// What a graph owns.
-type Owned = Arc<Option<KeepAlive>>;
-
-/// A user object's destructor must not call the driver, so a thread of ours does the dropping.
-static RELEASED: LazyLock<Sender<Owned>> = LazyLock::new(|| {
-    let (sender, released) = mpsc::channel();
-    let dropper = thread::Builder::new().name("rankfold-graphs".into());
-    // Without the thread, `release` leaks what it cannot send.
-    let _ = dropper.spawn(move || released.into_iter().for_each(drop));
-    sender
-});
 
 pub(super) struct OrderOfCalls {
     gpu: Arc<CudaGpu>,
@@ -60,15 +45,6 @@ struct CapturedGraph {
     record_after: Vec<Handle<CUgraphNode_st>>,
 }
 
-/// A capture that is under way on the stream.
-struct Capture {
-    stream: CUstream,
-    id: u64,
-    graph: CUgraph,
-    /// The nodes that the stream's next work would follow.
-    latest: Vec<CUgraphNode>,
-}
-
 impl OrderOfCalls {
     pub fn new(gpu: &Arc<CudaGpu>, graphs_own: bool) -> Result<Self> {
         let (mut event, _bound) = (ptr::null_mut(), gpu.bind());
@@ -76,30 +52,6 @@ impl OrderOfCalls {
         unsafe { call!(gpu.driver, cuEventCreate(&raw mut event, CU_EVENT_DISABLE_TIMING))? };
         let (gpu, event, graphs) = (Arc::clone(gpu), Handle(event), Mutex::default());
         Ok(Self { gpu, graphs_own, event, is_behind: false.into(), graphs })
-    }
-
-    #[inline]
-    fn capture(&self, stream: CUstream) -> Result<Option<Capture>> {
-        let (mut status, mut id, mut graph) = (0, 0, ptr::null_mut());
-        let (mut nodes, mut count) = (ptr::null(), 0);
-        // SAFETY: the pointers are to locals, and the nodes are copied before the next call.
-        unsafe {
-            call!(
-                self.gpu.driver,
-                cuStreamGetCaptureInfo_v2(
-                    stream,
-                    &raw mut status,
-                    &raw mut id,
-                    &raw mut graph,
-                    &raw mut nodes,
-                    &raw mut count
-                )
-            )?;
-            Ok((status == CU_STREAM_CAPTURE_STATUS_ACTIVE).then(|| {
-                let latest = if count == 0 { &[] } else { slice::from_raw_parts(nodes, count) };
-                Capture { stream, id, graph, latest: latest.to_vec() }
-            }))
-        }
     }
 
     /// The entry of a capture's graph. A new graph takes ownership, and waits for the event.
@@ -112,23 +64,14 @@ impl OrderOfCalls {
         if let Some(known) = graphs.iter().position(|graph| graph.capture_id == capture.id) {
             return Ok(&mut graphs[known]);
         }
-        LazyLock::force(&RELEASED);
-        let (driver, mut object) = (self.gpu.driver, ptr::null_mut());
-        let owned: Owned = Arc::new(self.graphs_own.then(group));
-        let (weak, data) = (Arc::downgrade(&owned), Arc::into_raw(owned).cast_mut().cast());
-        // SAFETY: the handles are valid. The object owns `data`, and the graph then owns the
-        // object.
+        let weak = capture.own(&self.gpu, self.graphs_own.then(group))?;
+        // SAFETY: both handles are valid.
         unsafe {
-            let flags = CU_USER_OBJECT_NO_DESTRUCTOR_SYNC;
-            call!(driver, cuUserObjectCreate(&raw mut object, data, Some(release), 1, flags))
-                .inspect_err(|_| release(data))?;
             call!(
-                driver,
-                cuGraphRetainUserObject(capture.graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE)
-            )
-            .inspect_err(|_| _ = driver.cuUserObjectRelease(object, 1))?;
-            call!(driver, cuStreamWaitEvent(capture.stream, self.event.0, CU_EVENT_WAIT_EXTERNAL))?;
-        }
+                self.gpu.driver,
+                cuStreamWaitEvent(capture.stream, self.event.0, CU_EVENT_WAIT_EXTERNAL)
+            )?
+        };
         graphs.retain(CapturedGraph::is_alive);
         let (record_node, record_after) = (Handle(ptr::null_mut()), Vec::new());
         Ok(graphs.push_mut(CapturedGraph {
@@ -194,7 +137,7 @@ impl CallOrder for OrderOfCalls {
         let (stream, may_be_new) =
             CudaStream::of(stream).map(|each| (each.handle(), each.can_be_redirected()))?;
         let (mut graphs, _bound) = (lock(&self.graphs), self.gpu.bind());
-        if let Some(capture) = self.capture(stream)? {
+        if let Some(capture) = Capture::of(&self.gpu, stream)? {
             let entry = self.entry(&mut graphs, &capture, group)?;
             let has_moved =
                 has_moved | (mem::replace(&mut entry.stream, stream.addr()) != stream.addr());
@@ -212,7 +155,7 @@ impl CallOrder for OrderOfCalls {
     fn end(&self, stream: &dyn Stream, group: &dyn Fn() -> KeepAlive) -> Result<()> {
         let (stream, _bound) = (CudaStream::of(stream)?.handle(), self.gpu.bind());
         // Another thread may have begun a capture since `begin`.
-        match self.capture(stream)? {
+        match Capture::of(&self.gpu, stream)? {
             Some(capture) => {
                 let mut graphs = lock(&self.graphs);
                 self.move_record(self.entry(&mut graphs, &capture, group)?, capture)
@@ -261,14 +204,5 @@ impl Drop for OrderOfCalls {
         let _bound = self.gpu.bind();
         // SAFETY: we made the event, and no graph that names it is launched any more.
         unsafe { self.gpu.driver.cuEventDestroy_v2(self.event.0) };
-    }
-}
-
-/// # Safety
-/// `data` is an [`Owned`] as a raw pointer, which this takes over.
-unsafe extern "C" fn release(data: *mut c_void) {
-    // SAFETY: the caller has the same duty.
-    if let Err(unsent) = RELEASED.send(unsafe { Owned::from_raw(data.cast()) }) {
-        std::mem::forget(unsent);
     }
 }

@@ -3,6 +3,7 @@
 #[rustfmt::skip]
 mod bindings;
 mod call_order;
+mod capture;
 mod driver;
 mod exported;
 mod gpu;

@@ -15,6 +15,7 @@ use super::bindings::{
     CUstream_st,
 };
 use super::call_order::OrderOfCalls;
+use super::capture::Capture;
 use super::driver::{Handle, call};
 use super::gpu::CudaGpu;
 use super::host_word::PinnedWords;
@@ -338,6 +339,17 @@ impl Stream for CudaStream {
         // SAFETY: the handle is valid, and the pointer is to a local.
         unsafe { self.gpu.driver.cuStreamIsCapturing(self.handle(), &raw mut status) };
         status != 0
+    }
+
+    fn capture_id(&self) -> Option<u64> {
+        let _bound = self.gpu.bind();
+        Some(Capture::of(&self.gpu, self.handle()).ok()??.id)
+    }
+
+    fn keep_in_capture(&self, kept: &mut dyn FnMut() -> KeepAlive) -> Result<()> {
+        let _bound = self.gpu.bind();
+        Capture::of(&self.gpu, self.handle())?
+            .map_or(Ok(()), |capture| capture.own(&self.gpu, Some(kept())).map(drop))
     }
 
     fn begin_capture(&self) -> Result<()> {

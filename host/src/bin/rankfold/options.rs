@@ -52,6 +52,8 @@ pub(super) enum BenchPart {
     Decoder,
     /// Gradient buckets beside a GEMM
     Overlap,
+    /// A matrix-vector product with the all-reduce inside it
+    Matvec,
     /// Messages far beyond the workspace
     Large,
     /// The encoded all-reduce, and the host link's rate

@@ -76,6 +76,8 @@ impl GradientSyncBuilder {
 
     /// The scaler of the gradients, which is on their queue. The residual of error feedback is then kept
     /// without the scale, and so stays right when that changes. A [`ShardedOptimizer`] unscales by it.
+    ///
+    /// If the ranks' scales differ, as they can after a failure, the step counts as abandoned and all take the least.
     pub fn loss_scaler(self, scaler: &LossScaler) -> Self {
         Self { scale: Some(Arc::clone(&scaler.scale)), ..self }
     }

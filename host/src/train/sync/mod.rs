@@ -87,6 +87,7 @@ impl GradientSync {
 
     /// Says that this rank has no gradient for the tensor in this micro-batch, in place of
     /// [`ready`](Self::ready). It counts as zeros, whatever its memory holds, and is sent at a later call.
+    /// So make no other collective call on the communicator between this and the step's end.
     ///
     /// If no rank has used a tensor in a step, its gradient becomes zeros and its residual stays. An optimizer
     /// that takes the gradients from the same plan leaves it alone, with its moments and its decay.
@@ -99,7 +100,7 @@ impl GradientSync {
     ///
     /// The last micro-batch calls `ready` and `finish` as usual, which exchange its gradients plus the sums,
     /// rounded once. For a mean, divide the loss by the number of micro-batches. Ranks may have different
-    /// numbers of them.
+    /// numbers of them. The sums end with their step or a reset, and are no part of any saved state.
     pub fn accumulate(&mut self) -> Result<()> {
         self.packer.accumulate()
     }
@@ -126,26 +127,21 @@ impl GradientSync {
     /// On every rank the gradients become NaN and the residual stays. Optimizers and scalers that take
     /// them from the same plan change nothing.
     ///
-    /// Once this rank has sent every bucket, the others may have their averages already. All must then
+    /// Once every tensor of this rank is ready or unused, the others may have their averages already. All must then
     /// abandon at that same point, or they get [`Error::Mismatch`] at their next call.
     pub fn abandon(&mut self, comm: &mut Communicator) -> Result<()> {
         self.packer.progress.resume_on(comm)?;
+        let is_late = self.packer.progress.ready_from == 0;
         self.packer.progress.mark_rest(Mark::Unused);
-        let (number, nothing, kind) = (
-            self.packer.progress.sent_buckets,
-            Region::empty(comm.queue()),
-            AllReduce(Op::Sum.into()),
-        );
-        let told = self.packer.begin(Stage::Abandon).and_then(|()| {
-            match number > self.exchange.buckets.len() {
-                true => comm.submit(
-                    &self
-                        .packer
-                        .numbered(number, Call::new(&kind, nothing, nothing, DataType::F32)),
-                ),
-                false => self.send(comm),
-            }
-        });
+        let mut told = self.packer.begin(Stage::Abandon).and_then(|()| self.send(comm));
+        if is_late {
+            // A rank that has finished makes no such call.
+            let (nothing, kind) = (Region::empty(comm.queue()), AllReduce(Op::Sum.into()));
+            let call = Call::new(&kind, nothing, nothing, DataType::F32);
+            told = told.and_then(|()| {
+                comm.submit(&self.packer.numbered(self.packer.progress.sent_buckets, call))
+            });
+        }
         let abandoned = told.and_then(|()| self.unpack(comm));
         self.packer.progress.end_step();
         abandoned

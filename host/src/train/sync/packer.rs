@@ -10,7 +10,7 @@ use rankfold_kernels::Global;
 use rankfold_kernels::float::FloatType;
 use rankfold_kernels::local::train::Skips;
 use rankfold_kernels::local::train::exchange::{
-    Args, Begin, BeginArgs, CheckFinite, PackTiles, STATE_WORDS, Settle, SettleArgs, Stage,
+    Args, Begin, BeginArgs, CheckFinite, FLAGS, PackTiles, STATE_WORDS, Settle, SettleArgs, Stage,
     UnpackTiles,
 };
 use rankfold_kernels::local::train::tiles::{BLOCK, Flat};
@@ -18,6 +18,7 @@ use rankfold_kernels::local::train::tiles::{BLOCK, Flat};
 use super::GradientSyncBuilder;
 use super::progress::{Mark, Progress};
 use crate::collective::{self, AllReduce};
+use crate::runtime::Status;
 use crate::train::Elementwise;
 use crate::train::call::{Access, Call, MAX_LEN, Place};
 use crate::train::elementwise::{Factor, Way};
@@ -37,9 +38,10 @@ pub(super) struct Packer {
     max_blocks: u32,
     state: Buffer<u32>,
     sums: Option<Buffer<f32>>,
-    /// Whether this rank used each tensor, and then whether it abandons the step.
+    status: Arc<Status>,
+    /// Whether this rank used each tensor, and then its flags.
     uses: Buffer<f32>,
-    /// Their sums over the ranks, on the communicator's queue.
+    /// The greatest of all ranks', on the communicator's queue.
     totals: Buffer<f32>,
     elementwise: Elementwise,
     begin: Function<BeginArgs>,
@@ -86,8 +88,9 @@ impl Packer {
             max_blocks: settings.max_blocks.try_into().unwrap_or(u32::MAX),
             state: queue.zeros(STATE_WORDS)?,
             sums: settings.accumulation.then(|| queue.zeros(list.bucket_len)).transpose()?,
-            uses: queue.zeros(skips.len())?,
-            totals: comm.queue().zeros(skips.len())?,
+            status: Arc::clone(comm.status()),
+            uses: queue.zeros(skips.len() - 1 + FLAGS)?,
+            totals: comm.queue().zeros(skips.len() - 1 + FLAGS)?,
             elementwise: Elementwise::new(queue)?,
             begin: device.load_embedded::<Begin>()?,
             settle: device.load_embedded::<Settle>()?,
@@ -140,12 +143,15 @@ impl Packer {
             return Ok(());
         }
         let mut call = Call::on(&self.list.queue);
+        call.keep(self.status.clone());
         let args = BeginArgs {
             state: call.scratch(&self.state),
-            abandons: self.abandons(&mut call),
+            flags: self.flags(&mut call),
+            scale: Scale::as_scalar(self.scale.as_deref(), &mut call),
+            resets: Global::new(self.status.resets_address()),
             stage,
         };
-        // SAFETY: the call holds both.
+        // SAFETY: the call holds all of it, and host words are never unmapped.
         unsafe { call.launch(&self.begin, Shape::new(1, 1), &args) }
     }
 
@@ -161,7 +167,7 @@ impl Packer {
         comm.queue().follow(&self.list.queue)
     }
 
-    /// Tells all ranks which tensors any has used, and whether any abandons the step.
+    /// Tells all ranks which tensors any has used, whether any abandons the step, and whether their scales differ.
     pub fn exchange_uses(&self, comm: &Communicator, number: usize) -> Result<()> {
         {
             let mut call = Call::on(&self.list.queue);
@@ -174,7 +180,7 @@ impl Packer {
             unsafe { self.elementwise.map(&call, tiles, Way::Into(totals), Factor::None)? };
         }
         comm.queue().follow(&self.list.queue)?;
-        let (kind, totals) = (AllReduce(Op::Sum.into()), View::from(&self.totals));
+        let (kind, totals) = (AllReduce(Op::Max.into()), View::from(&self.totals));
         comm.submit(&self.numbered(number, collective::Call::typed(&kind, totals, totals)))
     }
 
@@ -187,9 +193,11 @@ impl Packer {
             statuses: call.statuses()?,
             totals: if with_uses { call.scratch(&self.totals) } else { Global::new(0) },
             skips: call.skips(&self.skips),
-            abandons: self.abandons(&mut call),
+            flags: self.flags(&mut call),
+            scale: self.scale.as_ref().map_or(Global::new(0), |scale| call.scratch(&scale.value)),
+            streak: self.scale.as_ref().map_or(Global::new(0), |scale| call.scratch(&scale.streak)),
         };
-        // SAFETY: the call holds all of it, and the totals are as many as the skips.
+        // SAFETY: the call holds all of it, and the totals are for the tensors of the skips.
         unsafe { call.launch(&self.settle, Shape::new(1, BLOCK), &args) }
     }
 
@@ -290,8 +298,8 @@ impl Packer {
         Ok((call, args))
     }
 
-    fn abandons(&self, call: &mut Call<'_>) -> Global<f32> {
-        call.scratch(&self.uses).at(self.uses.len() as u64 - 1)
+    fn flags(&self, call: &mut Call<'_>) -> Global<f32> {
+        call.scratch(&self.uses).at((self.uses.len() - FLAGS) as u64)
     }
 }
 

@@ -6,7 +6,7 @@ use core::arch::{asm, global_asm, nvptx};
 use core::marker::PhantomData;
 
 use super::{Strength, Thread};
-use crate::Pack;
+use crate::{Entry, Pack};
 use arithmetic::compute;
 pub use arithmetic::*;
 
@@ -34,6 +34,8 @@ unsafe extern "C" {
     fn warp_barrier(lanes: u32);
     #[link_name = "llvm.nvvm.vote.any.sync"]
     fn vote_any(lanes: u32, predicate: bool) -> bool;
+    #[link_name = "llvm.nvvm.vote.ballot.sync"]
+    fn vote_ballot(lanes: u32, predicate: bool) -> u32;
     #[link_name = "llvm.nvvm.shfl.sync.idx.i32"]
     fn shuffle_index(lanes: u32, value: u32, source: u32, last_lane: u32) -> u32;
     #[link_name = "llvm.nvvm.shfl.sync.bfly.i32"]
@@ -83,9 +85,6 @@ pub(crate) use arguments_of;
 #[doc(hidden)]
 #[macro_export]
 macro_rules! ptx_entry {
-    ($name:expr, $kernel:ty) => {
-        $crate::ptx_entry!($name, $kernel, 0);
-    };
     ($name:expr, $kernel:ty, $arguments:expr) => {
         const _: () = {
             #[unsafe(export_name = $name)]
@@ -140,6 +139,24 @@ macro_rules! store {
     }};
 }
 
+/// Defines methods that change a word of global memory, and give its old value.
+macro_rules! atomics {
+    ($($name:ident: $operation:literal;)*) => {$(
+        #[inline(always)]
+        pub unsafe fn $name(self, address: u64, value: u32) -> u32 {
+            let old;
+            // SAFETY: the caller vouches for the address.
+            unsafe {
+                asm!(
+                    concat!("atom.relaxed.gpu.global.", $operation, " {}, [{}], {};"),
+                    out(reg32) old, in(reg64) address, in(reg32) value,
+                );
+            }
+            old
+        }
+    )*};
+}
+
 /// The instructions behind [`Thread`], whose methods state each one's contract.
 #[derive(Clone, Copy)]
 pub struct Core<'a> {
@@ -151,6 +168,24 @@ pub struct Core<'a> {
 }
 
 impl Thread<'_> {
+    /// Leaves the kernel's register limit and counts in its PTX, for `rankfold-build`. It gives the address
+    /// of the arguments as 0.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn declare<K: Entry>() -> u64 {
+        // SAFETY: it is no instruction.
+        unsafe {
+            asm!(
+                "// rankfold declares {} {} {} {} {}",
+                const K::INFO.max_registers,
+                const K::INFO.sync.to_array()[0], const K::INFO.sync.to_array()[1],
+                const K::INFO.sync.to_array()[2], const K::INFO.sync.to_array()[3],
+                options(nomem),
+            );
+        }
+        0
+    }
+
     #[doc(hidden)]
     #[inline(always)]
     pub fn current(arguments: u64) -> Self {
@@ -266,17 +301,12 @@ impl Core<'_> {
         }
     }
 
-    #[inline(always)]
-    pub unsafe fn fetch_add(self, address: u64, value: u32) -> u32 {
-        let old;
-        // SAFETY: the caller vouches for the address.
-        unsafe {
-            asm!(
-                "atom.relaxed.gpu.global.add.u32 {}, [{}], {};",
-                out(reg32) old, in(reg64) address, in(reg32) value,
-            );
-        }
-        old
+    atomics! {
+        fetch_add: "add.u32";
+        fetch_or: "or.b32";
+        fetch_min: "min.u32";
+        fetch_max: "max.u32";
+        fetch_add_f32: "add.f32";
     }
 
     #[inline(always)]
@@ -288,13 +318,13 @@ impl Core<'_> {
     }
 
     #[inline(always)]
-    pub unsafe fn fetch_or(self, address: u64, value: u32) -> u32 {
+    pub unsafe fn compare_and_swap(self, address: u64, expected: u32, new: u32) -> u32 {
         let old;
         // SAFETY: the caller vouches for the address.
         unsafe {
             asm!(
-                "atom.relaxed.gpu.global.or.b32 {}, [{}], {};",
-                out(reg32) old, in(reg64) address, in(reg32) value,
+                "atom.relaxed.gpu.global.cas.b32 {}, [{}], {}, {};",
+                out(reg32) old, in(reg64) address, in(reg32) expected, in(reg32) new,
             );
         }
         old
@@ -509,6 +539,12 @@ impl Core<'_> {
     pub unsafe fn any(self, predicate: bool) -> bool {
         // SAFETY: the caller brings the whole warp.
         unsafe { vote_any(u32::MAX, predicate) }
+    }
+
+    #[inline(always)]
+    pub unsafe fn ballot(self, predicate: bool) -> u32 {
+        // SAFETY: the caller brings the whole warp.
+        unsafe { vote_ballot(u32::MAX, predicate) }
     }
 
     #[inline(always)]

@@ -11,13 +11,18 @@ use crate::{Global, Kernel, Pack, Thread};
 
 /// The words of a step's state. Each is 0 for no.
 pub const STATE_WORDS: usize = 4;
-/// Whether the sums hold earlier micro-batches once the current one has been packed.
+/// Whether the sums hold earlier micro-batches once the current one has been packed: 1 + the communicator's
+/// resets by then, since a reset ends a step.
 const HAS_SUMS: u64 = 0;
 /// Whether they did before it.
 const ADDS_SUMS: u64 = 1;
 /// Whether a call has failed, or a rank has abandoned the step.
 const IS_VOID: u64 = 2;
 const HAS_OVERFLOWED: u64 = 3;
+
+/// Behind each tensor's use, the ranks take the greatest of these: 1 if a rank abandons the step, its loss scale,
+/// and the negative of that.
+pub const FLAGS: usize = 3;
 
 /// What becomes of a micro-batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,8 +38,11 @@ pub enum Stage {
 #[repr(C)]
 pub struct BeginArgs {
     pub state: Global<u32>,
-    /// Becomes 1 if the step is abandoned, and 0 otherwise.
-    pub abandons: Global<f32>,
+    /// This rank's [`FLAGS`].
+    pub flags: Global<f32>,
+    pub scale: Scalar,
+    /// In host memory.
+    pub resets: Global<u32>,
     pub stage: Stage,
 }
 
@@ -44,11 +52,14 @@ pub struct BeginArgs {
 pub struct SettleArgs {
     pub state: Global<u32>,
     pub statuses: Statuses,
-    /// The ranks that used each tensor, and then those that abandon. If 0, `skips` is not written.
+    /// Whether any rank used each tensor, and then the greatest of their [`FLAGS`]. If 0, `skips` is not written.
     pub totals: Global<f32>,
     pub skips: Skips,
-    /// As in `BeginArgs`, which may have come too late for the totals.
-    pub abandons: Global<f32>,
+    /// This rank's own, which may have come too late for the totals.
+    pub flags: Global<f32>,
+    /// Those of a loss scaler, or 0.
+    pub scale: Global<f32>,
+    pub streak: Global<u64>,
 }
 
 /// A launch is sound if it has a [`BLOCK`](super::tiles::BLOCK) for each tile, and all that it names is
@@ -93,13 +104,16 @@ impl Kernel for Begin {
     type Args = BeginArgs;
 
     #[inline(always)]
-    unsafe fn run(t: Thread<'_>, &BeginArgs { state, abandons, stage }: &BeginArgs) {
+    unsafe fn run(t: Thread<'_>, &BeginArgs { state, flags, scale, resets, stage }: &BeginArgs) {
         begin(t);
         // SAFETY: the launch meets the conditions of `BeginArgs`.
         unsafe {
-            t.store(state.at(ADDS_SUMS), t.load(state.at(HAS_SUMS)));
-            t.store(state.at(HAS_SUMS), u32::from(stage == Stage::Accumulate));
-            t.store(abandons, if stage == Stage::Abandon { 1.0 } else { 0.0 });
+            let (epoch, scale) = (t.load_relaxed(resets).saturating_add(1), scale.read(t));
+            t.store(state.at(ADDS_SUMS), u32::from(t.load(state.at(HAS_SUMS)) == epoch));
+            t.store(state.at(HAS_SUMS), if stage == Stage::Accumulate { epoch } else { 0 });
+            t.store(flags, if stage == Stage::Abandon { 1.0 } else { 0.0 });
+            t.store(flags.at(1), scale);
+            t.store(flags.at(2), -scale);
         }
     }
 }
@@ -163,8 +177,16 @@ impl Kernel for Settle {
             if t.index() == 0 {
                 let mut is_abandoned = false;
                 if has_totals {
-                    is_abandoned = (t.load(args.totals.at(tensors.into())) > 0.0)
-                        | (t.load(args.abandons) > 0.0);
+                    let all = args.totals.at(tensors.into());
+                    let (most, least) = (t.load(all.at(1)), -t.load(all.at(2)));
+                    is_abandoned =
+                        (t.load(all) > 0.0) | (t.load(args.flags) > 0.0) | (least < most);
+                    // Scales can come apart in a step that some ranks finish and others give up on. Gradients
+                    // of different scales have no average, so this step only brings those together again.
+                    if (least < most) & !args.scale.is_null() {
+                        t.store(args.scale, least);
+                        t.store(args.streak, 0);
+                    }
                     t.store(words.at(tensors.into()), is_abandoned.into());
                 }
                 t.store(

@@ -6,7 +6,7 @@ use rankfold::cudarc::{Comm, Tensor};
 use rankfold::train::{BucketPlan, GradientSync, Mixed, Sgd};
 use rankfold_tests::backend::claim_gpus;
 
-use super::{pair, upload};
+use super::{capture, pair, untracked_context, upload};
 use crate::failures::bad_input::assert_refused;
 
 /// A matrix and its gains, or their gradients.
@@ -63,4 +63,20 @@ fn gpu_both_optimizers_step_on_cudarc_s_slices() {
         assert_eq!(reader.clone_dtoh(&*weights.gains.lend().unwrap()).unwrap(), [5.0; 7]);
     }
     assert_refused(comms[0].queue().unwrap().capture(|| Ok(())), "captured with cudarc");
+}
+
+#[test]
+fn gpu_a_graph_of_cudarc_s_keeps_its_optimizer_and_an_earlier_one_has_ended_its_step() {
+    let (_gpus, stream) = (claim_gpus(), untracked_context().new_stream().unwrap());
+    let comm = Comm::from_devices(vec![stream.clone()]).unwrap().remove(0);
+    let (mut weights, gradients) = (Tensors::new(&comm, 8.0), Tensors::new(&comm, 2.0));
+    let mut sync =
+        comm.gradient_sync(&GradientSync::builder().bucket_bytes(1), &gradients.plan).unwrap();
+    let mut sgd = Sgd::new(&weights.plan, 0.0).unwrap();
+    drop(capture(&stream, || sync.ready(1).unwrap()));
+    let graph = capture(&stream, || sync.finish().and(sgd.step(&gradients.plan, 1.0)).unwrap());
+    drop((sync, sgd, gradients, weights.plan));
+    let _in_their_place = Tensors::new(&comm, -1.0);
+    graph.launch().unwrap();
+    assert_eq!(stream.clone_dtoh(&*weights.gains.lend().unwrap()).unwrap(), [6.0; 7]);
 }

@@ -8,7 +8,7 @@ use rankfold_tests::backend::{Backend, builder};
 use rankfold_tests::on_both;
 
 use super::model::{Case, Model};
-use super::rig::{Engine, Rig};
+use super::rig::{Engine, Rig, with_part};
 use crate::bootstrap::processes::rig::assert_error;
 use crate::failures::bad_input::assert_refused;
 use crate::train::gradient_sync::rig::{Group, Queues};
@@ -61,6 +61,41 @@ on_both! {
                 if abandons { rank.abandon(comm) } else { rank.finish(comm) }.unwrap();
             }
             assert!(rig.snapshot() == before, "{case:?} with {ends:?}");
+            assert_next_step_is_right(&mut rig, &case, model);
+        }
+    }
+
+    fn ranks_abandon_together_though_one_s_last_tensor_is_unused(backend) {
+        let case = with_sgd(false);
+        let mut rig = Rig::new(Group::new(backend, 2, Queues::Separate), &case);
+        let model = begin_second_step(&mut rig, &case);
+        let ([first, second], [own, peers]) = (&mut rig.ranks[..], &mut rig.group.comms[..]) else { unreachable!() };
+        first.ready(own, &[3, 2, 1, 0]);
+        second.ready(peers, &[3, 2, 1]);
+        with_part!(exchange sync of &mut second.engine => sync.unused(0)).unwrap();
+        first.abandon(own).and(second.abandon(peers)).unwrap();
+        assert_next_step_is_right(&mut rig, &case, model);
+    }
+
+    fn a_reset_ends_the_micro_batches_of_a_step_that_never_began_to_send(backend) {
+        for case in [false, true].map(with_sgd) {
+            let mut rig = Rig::new(Group::new(backend, 2, Queues::Separate), &case);
+            let model = begin_second_step(&mut rig, &case);
+            rig.group.comms[0].abort_handle().abort();
+            assert_error!(rig.ranks[0].finish(&mut rig.group.comms[0]), Error::Aborted { .. });
+            Communicator::reset_all(&mut rig.group.comms).unwrap();
+            assert_next_step_is_right(&mut rig, &case, model);
+        }
+    }
+
+    fn ranks_whose_scales_differ_skip_a_step_and_take_the_least(backend) {
+        for case in [false, true].map(with_sgd) {
+            let (mut rig, mut model) = (Rig::new(Group::new(backend, 2, Queues::Separate), &case), Model::new(&case));
+            model.scale /= 2.0;
+            let lower = LossScaler::builder().initial_scale(model.scale).build(&rig.group.queues[1]).unwrap();
+            rig.ranks[1].scaler.restore(&lower.save().unwrap()).unwrap();
+            rig.step(&case.draw_plain(0, 2), 0);
+            assert_eq!(rig.read(), (model.weights(), model.scale));
             assert_next_step_is_right(&mut rig, &case, model);
         }
     }

@@ -10,6 +10,7 @@ mod gpt2;
 mod host;
 mod large;
 mod links;
+mod matvec;
 mod mixed;
 mod nccl;
 mod overlap;
@@ -144,6 +145,16 @@ pub(crate) fn run(options: &BenchOptions) -> Result<()> {
         }
         Some(Err(missing)) => return Err(missing),
         None => {}
+    }
+    if begins(BenchPart::Matvec) {
+        report.begin_table("one token's product, with its all-reduce")?;
+        for ranks in worlds().filter(|world| [2, 4].contains(world)).map(group) {
+            match ranks? {
+                ranks if ranks[0].link() != Link::Peer => say("# Its kernels need peer memory.")?,
+                ranks if ranks.len() == 2 => matvec::measure::<2>(ranks, &mut report)?,
+                ranks => matvec::measure::<4>(ranks, &mut report)?,
+            }
+        }
     }
     if begins(BenchPart::Large) {
         report.begin_table("2 ranks, with large messages")?;

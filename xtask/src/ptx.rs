@@ -1,40 +1,37 @@
 //! `build-ptx`: from the kernel crates to audited, committed PTX.
 
-pub mod audit;
-pub mod compile;
-mod listing;
-
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use rankfold_build::listing::{Declaration, Listing};
+use rankfold_build::{PtxBuilder, audit};
 use rankfold_kernels::EntryInfo;
 
-use crate::process::{root, scratch};
-use crate::tools;
-use listing::Listing;
+use crate::process::{output, root, scratch};
+use crate::tools::{self, RUST_VERSION};
 
 /// The GPU generations that get PTX of their own.
-pub const TARGETS: [&str; 2] = ["sm_80", "sm_90"];
+pub const TARGETS: [u32; 2] = [80, 90];
 
 /// Those that run the PTX of a target, each after that target.
-const LATER_GPUS: [(&str, &str); 4] =
-    [("sm_80", "sm_86"), ("sm_80", "sm_89"), ("sm_90", "sm_100"), ("sm_90", "sm_120")];
+const LATER_GPUS: [(u32, u32); 4] = [(80, 86), (80, 89), (90, 100), (90, 120)];
 
 /// A crate of kernels.
 pub struct Source {
-    package: &'static str,
-    features: &'static str,
+    folder: &'static str,
+    features: &'static [&'static str],
     entries: fn() -> Vec<EntryInfo>,
     /// Holds `TARGET/MODULE.ptx`, and nothing else.
     out_dir: &'static str,
 }
 
-pub const CRATES: [Source; 2] = [
+pub const CRATES: [Source; 3] = [
     Source {
-        package: "rankfold-kernels",
-        features: "entries",
+        folder: "kernels",
+        features: &["entries"],
         entries: || {
             let mut entries = Vec::new();
             rankfold_kernels::catalog::for_each_entry(|entry| entries.push(*entry));
@@ -43,14 +40,39 @@ pub const CRATES: [Source; 2] = [
         out_dir: "host/ptx",
     },
     Source {
-        package: "rankfold-test-kernels",
-        features: "",
+        folder: "tests/kernels",
+        features: &[],
         entries: || rankfold_test_kernels::ENTRIES.to_vec(),
         out_dir: "tests/kernels/ptx",
     },
+    // The example builds its own. This is for the suite, which needs no `rust-src`.
+    Source {
+        folder: "tests/own-kernel/kernel",
+        features: &[],
+        entries: || softmax_kernel::ENTRIES.to_vec(),
+        out_dir: "tests/data/own_kernel",
+    },
 ];
 
+impl Source {
+    /// The cargo command `verb` on it, set up for the GPU `target`.
+    pub fn cargo(&self, verb: &str, target: u32) -> Result<Command> {
+        self.builder()?.cargo(verb, target, &work_dir(target)?)
+    }
+
+    fn builder(&self) -> Result<PtxBuilder> {
+        let builder = PtxBuilder::new(root().join(self.folder)).rust_src(tools::rust_src()?);
+        Ok(self.features.iter().copied().fold(builder, PtxBuilder::feature))
+    }
+}
+
 pub fn build(check: bool) -> Result<()> {
+    let version = output(Command::new("rustc").arg("--version"))?;
+    ensure!(
+        version.split(' ').nth(1) == Some(RUST_VERSION),
+        "the PTX is built with Rust {RUST_VERSION}, but this is {}",
+        version.trim()
+    );
     let ptxas = match tools::ptxas() {
         Ok(path) => Some(path),
         Err(why) if std::env::var_os("CI").is_some() => return Err(why.context("CI needs ptxas")),
@@ -71,26 +93,46 @@ pub fn build(check: bool) -> Result<()> {
     Ok(())
 }
 
-fn build_one(source: &Source, target: &str, ptxas: Option<&Path>, check: bool) -> Result<()> {
-    let (text, entries) = (compile::to_ptx(source, target)?, (source.entries)());
+fn build_one(source: &Source, target: u32, ptxas: Option<&Path>, check: bool) -> Result<()> {
+    let (text, entries) =
+        (source.builder()?.compile(target, &work_dir(target)?)?.ptx, (source.entries)());
     let listing = Listing::parse(&text);
-    audit::listing(&listing, &entries)
-        .with_context(|| format!("{} for {target}", source.package))?;
-    let dir = root().join(source.out_dir).join(target);
-    let mut files = BTreeMap::new();
-    for (module, ptx) in listing.modules(&entries) {
+    audit::listing(&listing, &Vec::from_iter(entries.iter().map(declaration)))
+        .with_context(|| format!("{} for sm_{target}", source.folder))?;
+    let (dir, mut files) =
+        (root().join(source.out_dir).join(format!("sm_{target}")), BTreeMap::new());
+    let mut modules = BTreeMap::<_, Vec<_>>::new();
+    entries
+        .iter()
+        .for_each(|entry| modules.entry(entry.module).or_default().push(declaration(entry)));
+    for (module, kernels) in modules {
+        let ptx = listing.module(&kernels);
         if let Some(ptxas) = ptxas {
-            let stem = scratch(&format!("ptx/{target}"))?.join(module);
+            let stem = work_dir(target)?.join(module);
             audit::assembly(ptxas, &ptx, target, &stem)
-                .with_context(|| format!("module {module} for {target}"))?;
-            for (_, gpu) in LATER_GPUS.iter().filter(|later| check && later.0 == target) {
+                .with_context(|| format!("module {module} for sm_{target}"))?;
+            for &(_, gpu) in LATER_GPUS.iter().filter(|later| check && later.0 == target) {
                 audit::assembly_for_later_gpu(ptxas, gpu, &stem)
-                    .with_context(|| format!("module {module} for {gpu}"))?;
+                    .with_context(|| format!("module {module} for sm_{gpu}"))?;
             }
         }
         files.insert(dir.join(format!("{module}.ptx")), ptx);
     }
     if check { compare(&dir, &files) } else { replace(&dir, &files) }
+}
+
+fn declaration(entry: &EntryInfo) -> Declaration<'static> {
+    let (name, max_registers) = (entry.name, entry.max_registers as usize);
+    Declaration {
+        name,
+        args_bytes: Some(entry.args_bytes),
+        max_registers,
+        sync: entry.sync.to_array(),
+    }
+}
+
+fn work_dir(target: u32) -> Result<PathBuf> {
+    scratch(&format!("ptx/sm_{target}"))
 }
 
 fn compare(dir: &Path, files: &BTreeMap<PathBuf, String>) -> Result<()> {

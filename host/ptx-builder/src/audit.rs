@@ -5,14 +5,13 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
-use rankfold_kernels::EntryInfo;
 
-use super::listing::Listing;
+use crate::listing::{Declaration, Listing};
 
 /// Checks the PTX text against the kernels' declarations.
-pub fn listing(listing: &Listing<'_>, entries: &[EntryInfo]) -> Result<()> {
+pub fn listing(listing: &Listing<'_>, entries: &[Declaration<'_>]) -> Result<()> {
     if let Some(line) = listing.header.iter().find(|line| line.contains(".func")) {
-        bail!("a function was not inlined: {line}");
+        bail!("a function was not inlined, so mark it `#[inline(always)]`: {line}");
     }
     ensure!(
         listing.entries.len() == entries.len(),
@@ -22,13 +21,15 @@ pub fn listing(listing: &Listing<'_>, entries: &[EntryInfo]) -> Result<()> {
     );
     for entry in entries {
         let lines = listing.entries.get(entry.name).context("a declared entry is missing");
-        lines.and_then(|lines| check_entry(lines, entry)).context(entry.name)?;
+        lines
+            .and_then(|lines| check_entry(lines, entry))
+            .with_context(|| format!("the kernel `{}`", entry.name))?;
     }
     Ok(())
 }
 
 /// Assembles a module into `stem.cubin`, keeps the report in `stem.txt`, and checks it.
-pub fn assembly(ptxas: &Path, ptx: &str, target: &str, stem: &Path) -> Result<()> {
+pub fn assembly(ptxas: &Path, ptx: &str, target: u32, stem: &Path) -> Result<()> {
     let (source, kept_report) = (stem.with_extension("ptx"), stem.with_extension("txt"));
     if let (Ok(assembled), Ok(report)) =
         (fs::read_to_string(&source), fs::read_to_string(&kept_report))
@@ -46,14 +47,14 @@ pub fn assembly(ptxas: &Path, ptx: &str, target: &str, stem: &Path) -> Result<()
 
 /// Checks that the module which [`assembly`] left at `stem` assembles for a later `gpu` too. Spills
 /// there cost only speed.
-pub fn assembly_for_later_gpu(ptxas: &Path, gpu: &str, stem: &Path) -> Result<()> {
+pub fn assembly_for_later_gpu(ptxas: &Path, gpu: u32, stem: &Path) -> Result<()> {
     assemble(ptxas, &stem.with_extension("ptx"), gpu, Path::new("/dev/null")).map(drop)
 }
 
 /// Returns the assembler's report.
-fn assemble(ptxas: &Path, source: &Path, gpu: &str, cubin: &Path) -> Result<String> {
+fn assemble(ptxas: &Path, source: &Path, gpu: u32, cubin: &Path) -> Result<String> {
     let result = Command::new(ptxas)
-        .args(["--verbose", "--gpu-name", gpu, "--output-file"])
+        .args(["--verbose", "--gpu-name", &format!("sm_{gpu}"), "--output-file"])
         .args([cubin, source])
         .output()
         .context("cannot run ptxas")?;
@@ -62,7 +63,7 @@ fn assemble(ptxas: &Path, source: &Path, gpu: &str, cubin: &Path) -> Result<Stri
     Ok(report)
 }
 
-fn check_entry(lines: &[&str], entry: &EntryInfo) -> Result<()> {
+fn check_entry(lines: &[&str], entry: &Declaration<'_>) -> Result<()> {
     let count = |opcode: &str| {
         let has_opcode = |line: &&&str| line.split_whitespace().any(|w| w.starts_with(opcode));
         lines.iter().filter(has_opcode).count()
@@ -72,21 +73,25 @@ fn check_entry(lines: &[&str], entry: &EntryInfo) -> Result<()> {
     let deliberate = lines.iter().filter(|line| line.trim() == "{ trap; }").count();
     let panics = count("trap") + count("exit") - deliberate;
     ensure!(panics == 0, "it can panic: look for an index or a division");
-    // A collective has two in the exit of its data warps, and two in that of its signature warp.
-    ensure!(count("vote.") <= 4, "a vote was copied");
 
     let parameters: Vec<_> = lines.iter().filter_map(|line| parameter_bytes(line)).collect();
+    if let Some(bytes) = entry.args_bytes {
+        ensure!(
+            parameters == [bytes],
+            "its parameters take {parameters:?} bytes, but the host passes {bytes}"
+        );
+    }
+    let found = [
+        count("bar.sync") + count("barrier.sync"),
+        count("barrier.cluster.wait"),
+        count("shfl."),
+        count("vote."),
+    ];
     ensure!(
-        parameters == [entry.args_bytes],
-        "its parameters take {parameters:?} bytes, but the host passes {}",
-        entry.args_bytes
-    );
-    let found =
-        [count("bar.sync") + count("barrier.sync"), count("barrier.cluster.wait"), count("shfl.")];
-    let most = entry.sync.0;
-    ensure!(
-        found.iter().zip(most).all(|(&found, most)| found <= most),
-        "it has {found:?} block barriers, cluster barriers and shuffles, but its row has {most:?}"
+        found.iter().zip(entry.sync).all(|(&found, most)| found <= most),
+        "it has {found:?} block barriers, cluster barriers, shuffles and votes, but its row in `entries!` has {:?}. \
+         Give the row the `SyncCounts` of the source, with each loop unrolled. Any more are copies, which can hang",
+        entry.sync
     );
     Ok(())
 }
@@ -118,16 +123,15 @@ fn check_report(report: &str) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use rankfold_kernels::Entry;
-    use rankfold_test_kernels::convergence::InALoop;
-
     use super::*;
 
     const GOOD: &str = ".version 8.2\n.visible .entry in_a_loop(\n\t.param .u64 p\n)\n{\n\
-                        \tbar.sync 0;\n\tshfl.sync.bfly.b32 %r1, %r2, 1, 31, -1;\n\tret;\n}\n";
+                        \t// rankfold declares 40 1 1 1 1\n\tbar.sync 0;\n\tshfl.sync.bfly.b32 %r1, %r2, 1, 31, -1;\n\tret;\n}\n";
 
     fn verdict(ptx: &str) -> String {
-        let result = listing(&Listing::parse(ptx), &[InALoop::INFO]);
+        let declared = Listing::parse(GOOD).declared.remove(0);
+        let result =
+            listing(&Listing::parse(ptx), &[Declaration { args_bytes: Some(8), ..declared }]);
         result.map_or_else(|error| format!("{error:#}"), |()| "clean".into())
     }
 
@@ -139,10 +143,10 @@ mod tests {
             ("\tret;", "\t.local .align 8 .b8 depot[8];", "stack frame"),
             ("\tret;", "\ttrap;", "can panic"),
             ("\tret;", "\t{ trap; }", "clean"),
-            ("\tret;", &"\tvote.sync.any.pred %p1, %p2, -1;\n".repeat(5), "vote was copied"),
-            ("\tret;", "\tbar.sync 0;", "[2, 0, 1]"),
-            ("\tret;", "\tbarrier.cluster.wait;\n\tbarrier.cluster.wait;", "[1, 2, 1]"),
-            ("\tret;", "\tshfl.sync.idx.b32 %r1, %r2, 1, 31, -1;", "[1, 0, 2]"),
+            ("\tret;", &"\tvote.sync.any.pred %p1, %p2, -1;\n".repeat(2), "[1, 0, 1, 2]"),
+            ("\tret;", "\tbar.sync 0;", "[2, 0, 1, 0]"),
+            ("\tret;", "\tbarrier.cluster.wait;\n\tbarrier.cluster.wait;", "[1, 2, 1, 0]"),
+            ("\tret;", "\tshfl.sync.idx.b32 %r1, %r2, 1, 31, -1;", "[1, 0, 2, 0]"),
             (".u64 p", ".align 8 .b8 p[24]", "[24] bytes, but the host passes 8"),
             (".version 8.2", ".extern .func panic();", "not inlined"),
             ("in_a_loop", "other", "missing"),
@@ -150,6 +154,12 @@ mod tests {
             let verdict = verdict(&GOOD.replace(from, to));
             assert!(verdict.contains(complaint), "{to}: {verdict}");
         }
+    }
+
+    #[test]
+    fn a_module_has_the_declared_register_limit() {
+        let listing = Listing::parse(GOOD);
+        assert!(listing.module(&listing.declared).contains(")\n.maxnreg 40\n{"));
     }
 
     #[test]

@@ -1,0 +1,1 @@
+../../../tests/own-kernel/kernel/src/matvec.rs
