@@ -287,6 +287,22 @@ pub enum Error {
         cause: &'static str,
     },
 
+    /// An earlier norm's [map of experts](crate::RmsNorm::experts) has an index out of range.
+    #[error(
+        "entry {entry} of the expert map is neither -1 nor a row of the input: its token's results are NaN"
+    )]
+    #[non_exhaustive]
+    BadExpertIndex {
+        /// Where one such index lies in the map.
+        entry: usize,
+    },
+
+    /// A norm has fusions whose kernels are not [loaded](crate::Queue::load_fusions) for the queue.
+    #[error(
+        "the norm has fusions that are not loaded for this queue: call `load_fusions` before the first collective"
+    )]
+    FusionsNotLoaded,
+
     /// Saved state is damaged, or is for other tensors.
     #[error("cannot restore the saved state: {cause}")]
     #[non_exhaustive]
@@ -472,6 +488,8 @@ impl Error {
             | Self::Capturing { .. }
             | Self::WorldSize { .. }
             | Self::BadIndices { .. }
+            | Self::BadExpertIndex { .. }
+            | Self::FusionsNotLoaded
             | Self::BadState { .. }
             | Self::BadTuning { .. }
             | Self::BadId { .. } => ErrorKind::Argument,

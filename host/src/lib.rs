@@ -68,6 +68,7 @@ pub use api::steps::Steps;
 pub use api::typed::{Group, RmsNorm};
 pub use backend::{Link, Ptx, Shape};
 pub use bootstrap::{Id, Job};
+pub use collective::norm::fusions::Fp8Scaling;
 pub use comm::{AbortHandle, Communicator, CommunicatorBuilder};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};

@@ -2,7 +2,7 @@
 //! kernel to the barriers and shuffles that its row counts.
 //!
 //! The driver compiles a PTX module at a time. A group loads `any_world`, and the `world` module of
-//! its size if there is one.
+//! its size if there is one. Only a program that asks for them loads the norm's `fusions`.
 
 use crate::collective::{
     agree, all_gather, all_reduce, all_to_all, any_one_shot, any_two_shot, broadcast,
@@ -12,6 +12,7 @@ use crate::collective::{
 use crate::family::families;
 use crate::local::train::{commit, expand, feedback, int8, map, one_bit, optimize, reduce, select};
 use crate::local::{codec, copy, fold, timing};
+use crate::norm::fusions;
 use crate::protocol::device_comm::MAX_WORLD;
 use crate::protocol::{channel, fifo, peer_barrier};
 use crate::{SyncCounts, norm, warp};
@@ -93,6 +94,23 @@ crate::entries! {
     local {
         norm_staged: norm::Alone<true> => of_norm(1, 4),
         norm_unstaged: norm::Alone<false> => of_norm(1, 2),
+    }
+    fusions {
+        fusions_finalize: fusions::Finalize,
+        fusions_alone_any: fusions::Alone<2, false> => of_fusions(0, 2, false),
+        fusions_alone: fusions::Alone<4, true> => of_fusions(0, 4, true),
+        fusions_one_shot_any: fusions::OneShot<4, false> => of_fusions(3, 1, false),
+        fusions_one_shot_2: fusions::OneShot<2, true> => of_fusions(2, 1, true),
+        fusions_one_shot_4: fusions::OneShot<4, true> => of_fusions(2, 1, true),
+        fusions_one_shot_8: fusions::OneShot<8, true> => of_fusions(2, 1, true),
+        fusions_two_shot_any: fusions::TwoShot<2, false> => of_fusions(3, 2, false),
+        fusions_two_shot_2: fusions::TwoShot<2, true> => of_fusions(2, 2, true),
+        fusions_two_shot_4: fusions::TwoShot<4, true> => of_fusions(2, 4, true),
+        fusions_two_shot_8: fusions::TwoShot<8, true> => of_fusions(2, 8, true),
+        fusions_sharded_any: fusions::Sharded<2, false> => of_sharded(3, false),
+        fusions_sharded_2: fusions::Sharded<2, true> => of_sharded(2, true),
+        fusions_sharded_4: fusions::Sharded<4, true> => of_sharded(2, true),
+        fusions_sharded_8: fusions::Sharded<8, true> => of_sharded(2, true),
     }
     map {
         map: map::Map,
@@ -176,6 +194,21 @@ const fn barriers(count: usize) -> SyncCounts {
 /// Three shuffles for each pack of a batch, and five for the row.
 const fn of_norm(block_barriers: usize, batch: usize) -> SyncCounts {
     barriers(block_barriers).cluster_barriers(1).shuffles(3 * batch + 5)
+}
+
+/// A row has three reductions, of which a general kernel's first two are one loop. A fast kernel also
+/// finds the peaks of groups: by three shuffles for two packs, or four for a single one.
+const fn of_fusions(protocol_barriers: usize, batch: usize, is_fast: bool) -> SyncCounts {
+    let for_groups = if batch == 1 { 4 } else { 3 * batch / 2 };
+    let (reductions, others) = if is_fast { (3, for_groups) } else { (2, 0) };
+    let shuffles = reductions * (3 * batch + 5) + others;
+    barriers(protocol_barriers + reductions).cluster_barriers(1).shuffles(shuffles)
+}
+
+/// Four more shuffles bring the codes of two packs together.
+const fn of_sharded(protocol_barriers: usize, is_fast: bool) -> SyncCounts {
+    let counts = of_fusions(protocol_barriers, 1, is_fast);
+    counts.shuffles(counts.0[2] + 4)
 }
 
 /// Of values of that many 32-bit words.

@@ -6,6 +6,7 @@ pub mod children;
 pub mod copy_call;
 pub mod data;
 pub mod exchange;
+pub mod fusion_call;
 pub mod guarded;
 pub mod kernels;
 pub mod method;

@@ -1,7 +1,7 @@
 //! From a fused call's rows to its chunks, blocks, clusters and loads. No choice here changes a bit
 //! of the result.
 
-use rankfold_kernels::norm::{shared_bytes, takes_one_load};
+use rankfold_kernels::norm::{fusions, shared_bytes, takes_one_load};
 use rankfold_kernels::protocol::lamport::SLOT_STRIDE;
 use rankfold_kernels::{Pack, cluster, warp};
 
@@ -23,6 +23,8 @@ pub(crate) struct Work {
     pub least_slots: u32,
     /// Whether the blocks wait for peers.
     pub waits: bool,
+    /// The planes of shared memory that a kernel with fusions stages. It then takes one load.
+    pub fusion_planes: Option<u32>,
 }
 
 /// One launch of a norm kernel.
@@ -140,7 +142,9 @@ impl Work {
     fn candidates(self, budget: Budget, mode: Mode) -> impl Iterator<Item = Geometry> {
         let columns = columns(self.row_bytes, self.width);
         let max_cluster = if budget.gpu.has_clusters { cluster::MAX_SIZE } else { 1 };
-        let one_load = mode == Mode::Fast && takes_one_load(self.width, budget.gpu.has_clusters);
+        let one_load = mode == Mode::Fast
+            && (self.fusion_planes.is_some()
+                || takes_one_load(self.width, budget.gpu.has_clusters));
         let clusters = [1, 2, 4, 8].into_iter().filter(move |&cluster| cluster <= max_cluster);
         clusters.flat_map(move |cluster| {
             let block = move |loads| columns.div_ceil(cluster * loads).next_multiple_of(warp::SIZE);
@@ -163,7 +167,10 @@ impl Work {
     ) -> Option<Geometry> {
         let block_packs = block * loads * self.width;
         let covered_packs = cluster * block_packs;
-        let shared_bytes = shared_bytes(covered_packs, if staged { block_packs } else { 0 });
+        let shared_bytes = match self.fusion_planes.filter(|_| staged) {
+            Some(planes) => fusions::shared_bytes(covered_packs, planes * block_packs),
+            None => shared_bytes(covered_packs, if staged { block_packs } else { 0 }),
+        };
         let clusters = budget.max_clusters(block, shared_bytes, cluster).min(self.rows);
         let is_small = budget.slots(block, shared_bytes) >= self.least_slots;
         (shared_bytes <= Shape::MAX_SHARED_BYTES && clusters > 0 && is_small).then_some(Geometry {
@@ -210,6 +217,7 @@ mod tests {
             fan_in: 8,
             least_slots: 1,
             waits: true,
+            fusion_planes: None,
         };
         let plan = |gpu, mode| work.plan(Budget { gpu, ..on_h100(1, 24) }, mode);
         assert_eq!(plan(H100, Mode::Staged).map(|plan| (plan.cluster, plan.grid)), Some((8, 8)));
@@ -229,9 +237,10 @@ mod tests {
             row_bytes in (1..=18u32).prop_flat_map(|bits| (1..=1u32 << bits).prop_map(|n| 2 * n)),
             width in 1..=64u32,
             mode in proptest::sample::select(&[Mode::Fast, Mode::Staged, Mode::Direct][..]),
+            fusion_planes in proptest::option::of(2..=5u32),
         ) {
             let staged = mode != Mode::Direct;
-            let Some(plan) = (Work { rows, row_bytes, width, fan_in: width, least_slots: 1, waits: true }).plan(budget, mode) else {
+            let Some(plan) = (Work { rows, row_bytes, width, fan_in: width, least_slots: 1, waits: true, fusion_planes }).plan(budget, mode) else {
                 // Only staging, or many ranks on a small GPU, leaves no plan.
                 prop_assert!(staged || budget.ranks_per_gpu > 16);
                 return Ok(());
@@ -244,8 +253,8 @@ mod tests {
             prop_assert!(cluster == 1 || (budget.gpu.has_clusters && cluster <= 8));
             prop_assert!(grid.is_multiple_of(cluster) && (1..=rows).contains(&(grid / cluster)));
             prop_assert!(grid <= budget.max_grid(block, shared_bytes) && shared_bytes <= 48 << 10);
-            prop_assert!(loads == 1 || mode != Mode::Fast || (!budget.gpu.has_clusters && width < 4));
-            let staging_bytes = if staged { 32 * block * loads * width } else { 0 };
+            prop_assert!(loads == 1 || mode != Mode::Fast || (!budget.gpu.has_clusters && width < 4 && fusion_planes.is_none()));
+            let staging_bytes = if staged { 16 * fusion_planes.unwrap_or(2) * block * loads * width } else { 0 };
             prop_assert!(shared_bytes >= 32 + covered_packs + staging_bytes);
         }
 

@@ -32,6 +32,7 @@ struct Inner {
     state: Mutex<QueueState>,
     operation: Mutex<()>,
     local_norm: Mutex<Option<KeepAlive>>,
+    norm_fusions: Mutex<Option<KeepAlive>>,
 }
 
 /// A queue that no other thread can launch on, replay on, or begin or end a capture of.
@@ -82,7 +83,8 @@ impl Queue {
     /// If a collective on this queue has failed, it gives that error until the communicator is
     /// reset. So does every other method that waits. Once the communicator is dropped, a failure
     /// lasts until a wait has given it. The first to
-    /// wait for an expansion of bad indices gives [`Error::BadIndices`].
+    /// wait for an expansion of bad indices gives [`Error::BadIndices`], and for a bad expert
+    /// index [`Error::BadExpertIndex`].
     pub fn synchronize(&self) -> Result<()> {
         self.drain()?;
         self.state().check_results()
@@ -121,6 +123,7 @@ impl Queue {
             state: Mutex::default(),
             operation: Mutex::default(),
             local_norm: Mutex::default(),
+            norm_fusions: Mutex::default(),
         }))
     }
 
@@ -146,6 +149,17 @@ impl Queue {
     /// Where the norm keeps its kernels as this queue launches them.
     pub(crate) fn local_norm_slot(&self) -> MutexGuard<'_, Option<KeepAlive>> {
         lock(&self.0.local_norm)
+    }
+
+    /// The same for the kernels of its fusions.
+    pub(crate) fn norm_fusions_slot(&self) -> MutexGuard<'_, Option<KeepAlive>> {
+        lock(&self.0.norm_fusions)
+    }
+
+    /// Reports the bad indices that work has come across so far, once. It never waits for that work.
+    #[cfg(feature = "cudarc")]
+    pub(crate) fn check_indices(&self) -> Result<()> {
+        self.state().check_indices()
     }
 
     /// The states of several different queues.
@@ -309,6 +323,10 @@ impl QueueState {
     /// All that a wait reports.
     fn check_results(&mut self) -> Result<()> {
         self.watched.check(true)?;
+        self.check_indices()
+    }
+
+    fn check_indices(&self) -> Result<()> {
         self.index_status.as_ref().map_or(Ok(()), IndexStatus::take)
     }
 }
@@ -316,6 +334,10 @@ impl QueueState {
 impl Drop for Inner {
     fn drop(&mut self) {
         let mut state = lock(&self.state);
+        if self.stream.is_lent() {
+            // The caller's graphs can outlive this queue, and report to it.
+            std::mem::forget(state.index_status.take());
+        }
         let has_words = state.index_status.is_some() || state.has_optimizer;
         if has_words && (self.stream.is_capturing() || !self.stream.is_idle()) {
             // A pending kernel may still use them.

@@ -328,6 +328,11 @@ pub(crate) fn narrow_bf16_pair(low: f32, high: f32) -> u32 {
     narrow_pair(low, high, |value| bf16::from_f32(value).to_bits())
 }
 
+/// The emulator converts as sm_80 does.
+pub(crate) fn narrow_e4m3_quad(_: [f32; 4]) -> Option<u32> {
+    None
+}
+
 fn narrow_pair(low: f32, high: f32, narrow: impl Fn(f32) -> u16) -> u32 {
     let bits = |value| u32::from(narrow(f32::from_bits(result_bits(value))));
     bits(low) | bits(high) << 16

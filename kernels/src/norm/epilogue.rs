@@ -110,7 +110,12 @@ impl<'a, const N: usize, const FAST: bool> Epilogue<'a, N, FAST> {
                 // Nothing was staged past the end of the row.
                 squares[k] = if old.reaches(pack * SLOT_STRIDE) { squares[k] } else { 0.0 };
             });
-            self.sum.add(t, at.first_pack(load) + first * SLOT_STRIDE, at.width - first, squares);
+            self.sum.add::<N, false>(
+                t,
+                at.first_pack(load) + first * SLOT_STRIDE,
+                at.width - first,
+                squares,
+            );
         }
         self.latest = sums;
     }
@@ -120,7 +125,7 @@ impl<'a, const N: usize, const FAST: bool> Epilogue<'a, N, FAST> {
     pub unsafe fn finish(&mut self, row: u64, is_data: bool) {
         let at @ Place { t, rows, .. } = self.at;
         // SAFETY: the caller brings the cluster.
-        let squares = unsafe { self.sum.total(t) };
+        let squares = unsafe { self.sum.total::<false, false>(t) };
         let scale = 1.0 / sqrt(squares / rows.hidden + rows.epsilon);
         let scale = if squares.is_finite() { scale } else { f32::NAN };
         for load in 0..at.loads() {
@@ -198,19 +203,24 @@ enum Kind {
 
 /// `a + b`, rounded to the element type, and the sum of that result's squares.
 #[inline(always)]
-fn add(dtype: FloatType, a: Pack, b: Pack) -> (Pack, f32) {
+pub(super) fn add(dtype: FloatType, a: Pack, b: Pack) -> (Pack, f32) {
     with_dtype!(dtype, |dtype| {
         let mut values = dtype.widen(a);
         dtype.accumulate(&mut values, b);
         let rounded = dtype.narrow(values);
-        let (values, mut squares) = (dtype.widen(rounded), 0.0);
-        unroll!(i < 8 => {
-            if i < dtype.per_pack() {
-                squares = fma(values[i], values[i], squares);
-            }
-        });
-        (rounded, squares)
+        (rounded, sum_of_squares(dtype, rounded))
     })
+}
+
+#[inline(always)]
+pub(super) fn sum_of_squares(dtype: FloatType, pack: Pack) -> f32 {
+    let (values, mut squares) = (dtype.widen(pack), 0.0);
+    unroll!(i < 8 => {
+        if i < dtype.per_pack() {
+            squares = fma(values[i], values[i], squares);
+        }
+    });
+    squares
 }
 
 /// `(value · scale) · (weight + offset)`, with each operation rounded to `f32`.

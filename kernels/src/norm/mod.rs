@@ -4,8 +4,11 @@
 //! summed packs come from, and the `epilogue` what becomes of them. As in the plain all-reduce, the
 //! variants of one algorithm are the same on the wire, and an `EXACT` one serves `N` ranks only. It
 //! also needs a [staged](Rows::staged) launch, and may need [one load](takes_one_load).
+//!
+//! The kernels here have no option but the bias. All others are in [`fusions`].
 
 mod epilogue;
+pub mod fusions;
 pub mod over_channels;
 mod place;
 mod row_sum;

@@ -5,6 +5,9 @@
 //! tree. Every plan gives a group to eight neighbouring lanes, so none changes this order. The
 //! groups that a plan covers past the row's end are +0, which changes no sum of squares.
 //!
+//! With `MAX`, the same steps find the largest of values that are not negative. Each such reduction
+//! counts as a row below.
+//!
 //! # Why two tables are enough
 //!
 //! Every block of the cluster gets a full table of the groups' sums, and rows alternate between two
@@ -18,6 +21,7 @@
 //! by then, and we rely on that.
 
 use crate::arch::mbarrier::Mbarrier;
+use crate::arch::target::{max, no_unroll};
 use crate::protocol::channel;
 use crate::protocol::lamport::SLOT_STRIDE;
 use crate::unroll::unroll;
@@ -26,6 +30,13 @@ use crate::{Pack, Shared, Thread, warp};
 const GROUP_PACKS: u32 = SLOT_STRIDE;
 const MBARRIERS: Shared<Mbarrier> = Shared::new(channel::SHARED_BYTES);
 const TABLES: Shared<f32> = Shared::new(MBARRIERS.at(2).offset_bytes());
+
+/// Adds `$value` to `$result`, or with `MAX` keeps the larger.
+macro_rules! combine {
+    ($result:expr, $value:expr) => {
+        if MAX { $result = max($result, $value) } else { $result += $value }
+    };
+}
 
 /// Opens the mbarriers, and makes sure that the cluster's other blocks have, before anything is
 /// stored to them.
@@ -73,7 +84,7 @@ impl RowSum {
     /// Eight neighbouring lanes bring the packs of the same groups, and each covered group comes
     /// once in a row.
     #[inline(always)]
-    pub unsafe fn add<const N: usize>(
+    pub unsafe fn add<const N: usize, const MAX: bool>(
         &self,
         t: Thread<'_>,
         index: u32,
@@ -85,7 +96,7 @@ impl RowSum {
         // covers the rest.
         unsafe {
             unroll!(step < 3 => {
-                unroll!(k < N => { squares[k] += exchange(t, squares[k], 1 << step) });
+                unroll!(k < N => { combine!(squares[k], exchange(t, squares[k], 1 << step)) });
             });
             // All eight lanes hold the same sums, and a cluster has at most eight blocks.
             if block < t.cluster_size() {
@@ -102,12 +113,13 @@ impl RowSum {
         }
     }
 
-    /// Ends the row, and gives every thread its sum.
+    /// Ends the row, and gives every thread its sum. `ROLLED` keeps `ptxas` from unrolling the loop
+    /// for long rows.
     ///
     /// # Safety
     /// Every thread of the cluster makes this call, once all of the row's packs are added.
     #[inline(always)]
-    pub unsafe fn total(&mut self, t: Thread<'_>) -> f32 {
+    pub unsafe fn total<const MAX: bool, const ROLLED: bool>(&mut self, t: Thread<'_>) -> f32 {
         let mut sum = 0.0;
         // SAFETY: the caller brings the cluster, and the module's argument covers the phases.
         unsafe {
@@ -120,24 +132,40 @@ impl RowSum {
                 t.barrier();
             }
             // The first turn, which is all that most rows need, is kept clear of the loop.
-            self.add_quad(t, t.lane(), &mut sum);
+            self.add_quad::<MAX>(t, t.lane(), &mut sum);
             for turn in 1..self.groups.div_ceil(4 * warp::SIZE) {
-                self.add_quad(t, turn * warp::SIZE + t.lane(), &mut sum);
+                if ROLLED {
+                    no_unroll();
+                }
+                self.add_quad::<MAX>(t, turn * warp::SIZE + t.lane(), &mut sum);
             }
-            unroll!(step < 5 => { sum += exchange(t, sum, 1 << step) });
+            unroll!(step < 5 => { combine!(sum, exchange(t, sum, 1 << step)) });
         }
         self.ended = self.ended.wrapping_add(1);
         sum
     }
 
+    /// The results of the groups `4 * quad..4 * quad + 4` in the row that has just ended.
+    ///
+    /// # Safety
+    /// They are covered, and this thread has added nothing since.
+    #[inline(always)]
+    pub unsafe fn ended_quad(&self, t: Thread<'_>, quad: u32) -> [f32; 4] {
+        let table = TABLES.at(!self.ended % 2 * self.groups);
+        // SAFETY: as in `add_quad`. No block writes this table before this warp's next `add`.
+        let Pack([a, b, c, d]) =
+            unsafe { t.load_shared(Shared::new(table.offset_bytes()).at(quad)) };
+        [f32::from_bits(a), f32::from_bits(b), f32::from_bits(c), f32::from_bits(d)]
+    }
+
     /// Adds the groups `4 * quad..4 * quad + 4`, if they are covered.
     #[inline(always)]
-    unsafe fn add_quad(&self, t: Thread<'_>, quad: u32, sum: &mut f32) {
+    unsafe fn add_quad<const MAX: bool>(&self, t: Thread<'_>, quad: u32, sum: &mut f32) {
         if 4 * quad < self.groups {
             // SAFETY: the table is whole packs, because a warp brings four groups at a time.
             let Pack(words) =
                 unsafe { t.load_shared(Shared::new(self.table().offset_bytes()).at(quad)) };
-            unroll!(i < 4 => { *sum += f32::from_bits(words[i % 4]) });
+            unroll!(i < 4 => { combine!(*sum, f32::from_bits(words[i % 4])) });
         }
     }
 
@@ -155,7 +183,7 @@ impl RowSum {
 /// # Safety
 /// All 32 lanes make this call.
 #[inline(always)]
-unsafe fn exchange(t: Thread<'_>, value: f32, flip: u32) -> f32 {
+pub(super) unsafe fn exchange(t: Thread<'_>, value: f32, flip: u32) -> f32 {
     // SAFETY: the caller brings the lanes.
     f32::from_bits(unsafe { t.shuffle_xor(u32::MAX, value.to_bits(), flip) })
 }

@@ -6,5 +6,6 @@ mod fp8;
 #[doc(hidden)]
 pub mod number;
 pub mod op;
+pub(crate) mod quantize;
 #[doc(hidden)]
 pub mod reduce_op;

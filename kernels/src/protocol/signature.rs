@@ -64,7 +64,7 @@ fields! {
     OFFSET_SIGN: word 3, from 30, 1 bits, "the norm's weight offset";
     OFFSET: word 4, from 0, 31 bits, "the norm's weight offset";
     EPSILON: word 5, from 0, 31 bits, "the norm's epsilon";
-    CONTEXT: word 6, from 0, 31 bits, "the gradients' lengths, order, buckets, compression or blocks";
+    CONTEXT: word 6, from 0, 31 bits, "the norm's fusions, or the gradients' lengths, order, buckets, compression or blocks";
     ALGORITHM: word 7, from 0, 14 bits, "the algorithm, or which buffers are registered";
     ALIGNMENT: word 7, from 14, 1 bits, "whether registered views start and end on 16 bytes";
     REMOTE: word 7, from 15, 16 bits, "what another machine called";

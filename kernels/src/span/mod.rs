@@ -1,6 +1,7 @@
 //! A caller's buffer as a row of packs, whatever its length and alignment.
 
 mod bytes;
+mod rolled;
 mod vec8;
 
 use crate::unroll::unroll;

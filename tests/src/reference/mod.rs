@@ -1,6 +1,7 @@
 //! Plain loops that say what the operations must give, and comparisons with them.
 
 pub mod accuracy;
+pub mod fusions;
 pub mod numbers;
 mod routes;
 pub mod tiles;

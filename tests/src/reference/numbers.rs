@@ -151,7 +151,8 @@ floats! {
     F8E5M2, in f32, |code| e5m2(code.0), |value| F8E5M2(nearest_code(value, e5m2));
 }
 
-fn e4m3(code: u8) -> f32 {
+/// The value of a code.
+pub fn e4m3(code: u8) -> f32 {
     let (exponent, mantissa) = (i32::from(code >> 3 & 15), f32::from(code & 7) / 8.0);
     let magnitude = match exponent {
         _ if code & 0x7F == 0x7F => f32::NAN,
@@ -166,7 +167,7 @@ fn e5m2(code: u8) -> f32 {
 }
 
 /// Of two finite values that are equally near, that with the even code.
-fn nearest_code(value: f32, value_of: fn(u8) -> f32) -> u8 {
+pub(super) fn nearest_code(value: f32, value_of: fn(u8) -> f32) -> u8 {
     if value.is_nan() {
         return 0x7F;
     }

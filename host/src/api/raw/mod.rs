@@ -28,31 +28,21 @@
 //! address, which would slow every call.
 
 mod messages;
+mod norm;
 mod premultiplied;
 
 pub use messages::{Message, Parts, all_to_all_uneven, group, recv, send};
+pub use norm::{RmsNorm, all_reduce_rms_norm};
 pub use premultiplied::{
     Factor, all_reduce_premultiplied, reduce_premultiplied, reduce_scatter_premultiplied,
 };
 
-use crate::collective::norm::{AllReduceRmsNorm, Epilogue};
 use crate::collective::{
     AllGather, AllReduce, AllToAll, Broadcast, Call, Collective, Reduce, ReduceScatter,
 };
 pub use crate::runtime::DataType;
 use crate::runtime::Region;
 use crate::{Communicator, Op, Reduction, Result};
-
-/// The parameters of [`crate::RmsNorm`], with addresses for its tensors.
-#[derive(Clone, Copy, Debug)]
-#[must_use]
-pub struct RmsNorm {
-    hidden: usize,
-    weight: u64,
-    bias: Option<u64>,
-    epsilon: f32,
-    weight_offset: f32,
-}
 
 /// [`Communicator::all_reduce`] of `len` elements. It is in place if `input` is `output`.
 ///
@@ -68,40 +58,6 @@ pub unsafe fn all_reduce(
 ) -> Result<()> {
     // SAFETY: the caller vouches for the memory.
     unsafe { submit(comm, &AllReduce(reduction.into()), (input, len), (output, len), data_type) }
-}
-
-/// [`Communicator::all_reduce_rms_norm`] of `len` elements, which are whole rows.
-///
-/// Each pair is an input and its output, and is in place if the two are equal.
-///
-/// # Safety
-/// See the [module](self#safety). The weight and the bias have one row of `data_type` each.
-pub unsafe fn all_reduce_rms_norm(
-    comm: &mut Communicator,
-    (input, output): (u64, u64),
-    (residual, new_residual): (u64, u64),
-    len: usize,
-    data_type: DataType,
-    norm: &RmsNorm,
-    reduction: impl Into<Reduction>,
-) -> Result<()> {
-    let RmsNorm { hidden, weight, bias, epsilon, weight_offset } = *norm;
-    // SAFETY: the caller vouches for the memory.
-    unsafe {
-        let region =
-            |name, address, len| Region::foreign(comm.queue(), name, address, len, data_type);
-        let epilogue = Epilogue {
-            weight: region("weight", weight, hidden)?,
-            bias: bias.map(|bias| region("bias", bias, hidden)).transpose()?,
-            residual: region("residual", residual, len)?,
-            new_residual: region("new residual", new_residual, len)?,
-            hidden,
-            epsilon,
-            weight_offset,
-        };
-        let kind = AllReduceRmsNorm { reduction: reduction.into(), epilogue };
-        submit(comm, &kind, (input, len), (output, len), data_type)
-    }
 }
 
 /// [`Communicator::all_gather`] of `part_len` elements from each rank. It is in place if `input` is
@@ -239,23 +195,6 @@ pub unsafe fn scatter(
     // SAFETY: the caller vouches for the memory.
     unsafe {
         submit(comm, &AllToAll::Scatter { root }, (input, len), (output, part_len), data_type)
-    }
-}
-
-impl RmsNorm {
-    /// See [`crate::RmsNorm::new`].
-    pub fn new(hidden: usize, weight: u64, epsilon: f32) -> Self {
-        Self { hidden, weight, bias: None, epsilon, weight_offset: -0.0 }
-    }
-
-    /// See [`crate::RmsNorm::bias`].
-    pub fn bias(self, bias: u64) -> Self {
-        Self { bias: Some(bias), ..self }
-    }
-
-    /// See [`crate::RmsNorm::weight_offset`].
-    pub fn weight_offset(self, weight_offset: f32) -> Self {
-        Self { weight_offset, ..self }
     }
 }
 

@@ -3,6 +3,7 @@
 mod all_to_all;
 mod collectives;
 mod norm;
+mod norm_fusions;
 mod premultiplied;
 mod send_recv;
 

@@ -2,8 +2,9 @@
 
 use std::cell::Cell;
 
-use crate::collective::Call;
+use crate::collective::norm::fusions::{self, Arguments, Fusions, WithFusions};
 use crate::collective::norm::{self, AllReduceRmsNorm, Epilogue};
+use crate::collective::{Call, Collective};
 use crate::{Communicator, Element, InOut, Queue, Reduction, Result, View};
 
 /// The parameters of a residual add and RMSNorm over rows of `hidden` values.
@@ -19,7 +20,13 @@ use crate::{Communicator, Element, InOut, Queue, Reduction, Result, View};
 /// A row's bits depend on its values alone: not on the batch, the algorithm, the rank or the GPU. A
 /// row of zeros gives zeros, and one whose sum of squares is not finite gives NaN throughout.
 ///
-/// The weights have the type of the data:
+/// # Fusions
+/// The norm can also take [MoE finalize](Self::experts) as its input, [normalise before it
+/// adds](Self::norm_then_add), [shard its residual](Self::sharded_residual), have [`f32`
+/// weights](Self::with_f32_weight), and give [FP8 codes](Self::fp8). These combine freely, in every call
+/// that takes a norm, once [`Queue::load_fusions`] has loaded their kernels.
+///
+/// Otherwise the weights have the type of the data:
 ///
 /// ```compile_fail
 /// # use rankfold::{Device, Queue, RmsNorm, bf16};
@@ -35,13 +42,22 @@ pub struct RmsNorm<'a, T> {
     bias: Option<View<'a, T>>,
     epsilon: f32,
     weight_offset: f32,
+    /// Each view has the type that its setter took.
+    pub(super) fusions: Fusions<View<'a, u8>>,
 }
 
 impl<'a, T: Element> RmsNorm<'a, T> {
     /// `hidden` is from 1 to 131,072, `weight` has that many values, and `epsilon` is a positive
     /// normal number. The call that uses the parameters checks that.
     pub fn new(hidden: usize, weight: impl Into<View<'a, T>>, epsilon: f32) -> Self {
-        Self { hidden, weight: weight.into(), bias: None, epsilon, weight_offset: -0.0 }
+        Self {
+            hidden,
+            weight: weight.into(),
+            bias: None,
+            epsilon,
+            weight_offset: -0.0,
+            fusions: Fusions::NONE,
+        }
     }
 
     /// Adds `hidden` values to each row of the input first.
@@ -64,6 +80,32 @@ impl<'a, T: Element> RmsNorm<'a, T> {
             hidden,
             epsilon,
             weight_offset,
+        }
+    }
+
+    /// Absent if the plain kernels serve it.
+    #[inline]
+    fn with_fusions(&self, epilogue: Epilogue<'a>) -> Option<Arguments<'a>> {
+        let fusions = || self.fusions.map(|view| view.region);
+        (!self.fusions.are_absent(T::DATA_TYPE)).then(|| Arguments { epilogue, fusions: fusions() })
+    }
+
+    /// Submits an all-reduce with this norm, which is split if there is work `between` its halves.
+    #[inline]
+    fn submit(
+        &self,
+        comm: &Communicator,
+        (values, residual): (InOut<'a, T>, InOut<'a, T>),
+        reduction: Reduction,
+        between: Option<&dyn Fn()>,
+    ) -> Result<()> {
+        let ((input, output), epilogue) = (values.views(), self.epilogue(residual));
+        let submit = |kind: &dyn Collective| {
+            comm.submit(&Call { between, ..Call::typed(kind, input, output) })
+        };
+        match self.with_fusions(epilogue) {
+            Some(arguments) => submit(&WithFusions { reduction, arguments }),
+            None => submit(&AllReduceRmsNorm { reduction, epilogue }),
         }
     }
 }
@@ -106,12 +148,7 @@ impl Communicator {
         norm: &RmsNorm<'a, T>,
         reduction: impl Into<Reduction>,
     ) -> Result<()> {
-        let ((input, output), epilogue) = (values.into().views(), norm.epilogue(residual.into()));
-        self.submit(&Call::typed(
-            &AllReduceRmsNorm { reduction: reduction.into(), epilogue },
-            input,
-            output,
-        ))
+        norm.submit(self, (values.into(), residual.into()), reduction.into(), None)
     }
 
     /// [`all_reduce_rms_norm`](Self::all_reduce_rms_norm) as two kernels, with work of your own
@@ -125,7 +162,8 @@ impl Communicator {
     ///
     /// Of a message larger than the workspace, only the last rows are split in this way. Every rank
     /// must use this form, and `reduction` must not ask for one-shot. Where the reduction and the
-    /// norm are two kernels anyway, `between` runs between those.
+    /// norm are two kernels anyway, `between` runs between those. So it does with any
+    /// [fusion](RmsNorm#fusions), except that it runs after all of a sharded call.
     pub fn all_reduce_rms_norm_split<'a, T: Element, R>(
         &mut self,
         values: impl Into<InOut<'a, T>>,
@@ -134,11 +172,9 @@ impl Communicator {
         reduction: impl Into<Reduction>,
         between: impl FnOnce() -> R,
     ) -> Result<R> {
-        let ((input, output), epilogue) = (values.into().views(), norm.epilogue(residual.into()));
-        let kind = AllReduceRmsNorm { reduction: reduction.into(), epilogue };
         let (between, result) = (Cell::new(Some(between)), Cell::new(None));
         let between = || result.set(between.take().map(|between| between()));
-        self.submit(&Call { between: Some(&between), ..Call::typed(&kind, input, output) })?;
+        norm.submit(self, (values.into(), residual.into()), reduction.into(), Some(&between))?;
         Ok(result.into_inner().expect("a call that succeeds has run it"))
     }
 }
@@ -148,7 +184,8 @@ impl Queue {
     ///
     /// After an [`all_reduce`](crate::Communicator::all_reduce), this gives the bits of
     /// [`all_reduce_rms_norm`](crate::Communicator::all_reduce_rms_norm). Its first use on a device
-    /// loads its kernels, unless a communicator has.
+    /// loads its kernels, unless a communicator has. Those of the [fusions](RmsNorm#fusions) it never
+    /// loads.
     ///
     /// ```
     /// use rankfold::{Device, Queue, RmsNorm};
@@ -167,7 +204,10 @@ impl Queue {
         residual: impl Into<InOut<'a, T>>,
         norm: &RmsNorm<'a, T>,
     ) -> Result<()> {
-        let (input, output) = values.into().views();
-        norm::run_alone(self, input.region, output.region, T::DTYPE, norm.epilogue(residual.into()))
+        let ((input, output), epilogue) = (values.into().views(), norm.epilogue(residual.into()));
+        match norm.with_fusions(epilogue) {
+            Some(all) => fusions::run_alone(self, (input.region, output.region), T::DTYPE, &all),
+            None => norm::run_alone(self, input.region, output.region, T::DTYPE, epilogue),
+        }
     }
 }

@@ -8,11 +8,12 @@ use rankfold_kernels::protocol::chunks::Chunks;
 use rankfold_kernels::{Global, warp};
 
 use super::epilogue::{Batch, Epilogue};
+use super::fusions;
 use crate::collective::kernels::Variant;
-use crate::plan::norm::Work;
+use crate::plan::norm::{Geometry, Work};
 use crate::plan::{Budget, shared_gpu};
 use crate::runtime::{LockedQueue, Region};
-use crate::{Device, Queue, Result};
+use crate::{Device, Function, Queue, Result};
 
 /// The kernels as one queue launches them.
 pub(super) struct Alone {
@@ -42,15 +43,45 @@ pub(crate) fn run_alone(
 
 /// Loads the kernels for a rank on `queue`. With several ranks, the most careful settings hold.
 pub(crate) fn load_alone(queue: &Queue, ranks_per_gpu: usize, dependent: bool) -> Result<()> {
-    let earlier = Alone::loaded(queue)
-        .map(|earlier| (earlier.staged.budget.ranks_per_gpu as usize, earlier.dependent));
+    let earlier = settings_of(queue);
     let (earlier_ranks, was_dependent) = earlier.unwrap_or((1, true));
     let settings = (ranks_per_gpu.max(earlier_ranks), dependent && was_dependent);
     if earlier != Some(settings) {
         let loaded = Alone::load(queue.device(), settings.0, settings.1)?;
         *queue.local_norm_slot() = Some(loaded);
+        fusions::follow_settings(queue)?;
     }
     Ok(())
+}
+
+/// The ranks on the queue's GPU, and whether launches may be dependent, once kernels are loaded for it.
+pub(super) fn settings_of(queue: &Queue) -> Option<(usize, bool)> {
+    Alone::loaded(queue).map(|alone| (alone.staged.budget.ranks_per_gpu as usize, alone.dependent))
+}
+
+/// A norm kernel that waits for no peer, and so may take twice a collective's budget.
+pub(super) fn variant<A>(
+    device: &Device,
+    function: Function<A>,
+    ranks_per_gpu: usize,
+) -> Result<Variant<A>> {
+    let mut variant =
+        Variant::new(device, function, ranks_per_gpu, norm::shared_bytes(warp::SIZE, 0))?;
+    variant.budget.gpu.multiprocessors *= 2;
+    Ok(variant)
+}
+
+/// What `choose` makes of the work, with small blocks if it can. Another group's waiting calls may
+/// leave only a quarter of a multiprocessor, until the collective behind this launch has run.
+pub(super) fn prefer_small_blocks<T>(work: Work, choose: impl Fn(Work) -> Result<T>) -> Result<T> {
+    choose(Work { least_slots: 4, ..work }).or_else(|_| choose(work))
+}
+
+/// Blocks that start early wait behind the call before, and could keep a peer that it waits for from
+/// becoming resident. So only a launch within a collective's budget may start early.
+pub(super) fn may_start_early(budget: Budget, geometry: Geometry) -> bool {
+    geometry.grid <= budget.max_grid(geometry.block, geometry.shared_bytes) / 2
+        && !shared_gpu::is_wide(budget, 2 * geometry.grid)
 }
 
 impl Alone {
@@ -81,17 +112,10 @@ impl Alone {
         let Some((chunks, work)) = work(batch) else { return Ok(()) };
         let choose =
             |work: Work| work.choose(self.staged_budget(batch), self.unstaged.budget, false);
-        // Another group's waiting calls may leave only a quarter of a multiprocessor, until the
-        // collective behind this launch has run.
-        let (geometry, is_staged) =
-            choose(Work { least_slots: 4, ..work }).or_else(|_| choose(work))?;
+        let (geometry, is_staged) = prefer_small_blocks(work, choose)?;
         let Variant { function, budget } = if is_staged { &self.staged } else { &self.unstaged };
-        // Blocks that start early wait behind the call before, and could keep a peer that it waits
-        // for from becoming resident. So only a launch within a collective's budget may start
-        // early.
-        let is_narrow = geometry.grid <= budget.max_grid(geometry.block, geometry.shared_bytes) / 2
-            && !shared_gpu::is_wide(*budget, 2 * geometry.grid);
-        let shape = geometry.shape().dependent(self.dependent && is_narrow);
+        let shape =
+            geometry.shape().dependent(self.dependent && may_start_early(*budget, geometry));
         let rows = batch.rows(chunks, work.width, geometry);
         // SAFETY: the checked batch and its geometry meet the conditions of `Rows`.
         unsafe { queue.launch(function, shape, &AloneArgs { rows, state }) }
@@ -102,13 +126,7 @@ impl Alone {
     }
 
     fn load(device: &Device, ranks_per_gpu: usize, dependent: bool) -> Result<Arc<Self>> {
-        let variant = |function| -> Result<_> {
-            let mut variant =
-                Variant::new(device, function, ranks_per_gpu, norm::shared_bytes(warp::SIZE, 0))?;
-            // Its blocks wait for no peer, so it may take twice a collective's budget.
-            variant.budget.gpu.multiprocessors *= 2;
-            Ok(variant)
-        };
+        let variant = |function| variant(device, function, ranks_per_gpu);
         let staged = variant(device.load_embedded::<norm::Alone<true>>()?)?;
         let unstaged = variant(device.load_embedded::<norm::Alone<false>>()?)?;
         Ok(Arc::new(Self { staged, unstaged, dependent }))
@@ -120,7 +138,7 @@ impl Alone {
 }
 
 /// There is none for no rows.
-fn work(batch: Batch) -> Option<(Chunks, Work)> {
+pub(super) fn work(batch: Batch) -> Option<(Chunks, Work)> {
     let chunks = (batch.row_count() > 0).then(|| Chunks::new(batch.row_count(), 1 << 30, 1))?;
     let (rows, row_bytes) = (chunks.each, batch.row_bytes());
     Some((
@@ -132,6 +150,7 @@ fn work(batch: Batch) -> Option<(Chunks, Work)> {
             fan_in: ALONE_WIDTH,
             least_slots: 1,
             waits: false,
+            fusion_planes: None,
         },
     ))
 }

@@ -44,25 +44,8 @@ impl<'a> Epilogue<'a> {
         output: Region<'_>,
         dtype: FloatType,
     ) -> Result<()> {
-        let Self { hidden, epsilon, weight_offset, .. } = *self;
-        if !(1..=MAX_HIDDEN).contains(&hidden) {
-            return Err(Error::invalid("hidden", hidden, format!("from 1 to {MAX_HIDDEN}")));
-        }
-        if !(epsilon.is_normal() && epsilon > 0.0) {
-            return Err(Error::invalid(
-                "epsilon",
-                format!("{epsilon:?}"),
-                "a positive normal number",
-            ));
-        }
-        if !weight_offset.is_finite() {
-            return Err(Error::invalid("weight_offset", weight_offset, "finite"));
-        }
-        let len = input.bytes / dtype.bytes();
-        if !len.is_multiple_of(hidden) {
-            let expected = format!("whole rows of {hidden}");
-            return Err(Error::invalid("input", format!("{len} values long"), expected));
-        }
+        let (hidden, len) = (self.hidden, input.bytes / dtype.bytes());
+        self.check_parameters("input", len)?;
         let [residual, new_residual, weight, bias] = self.regions();
         let buffers = [
             ("input", input, len),
@@ -77,6 +60,14 @@ impl<'a> Epilogue<'a> {
             expect_len(name, region.bytes / dtype.bytes(), expected)?;
         }
         check_overlaps(buffers.map(|(name, region, _)| (name, region)))
+    }
+
+    /// Checks all but the buffers. The one of this name has `len` values.
+    pub(super) fn check_parameters(&self, name: &'static str, len: usize) -> Result<()> {
+        let Self { hidden, epsilon, weight_offset, .. } = *self;
+        check_hidden(hidden)?;
+        check_constants(("epsilon", epsilon), ("weight_offset", weight_offset))?;
+        check_whole_rows(name, len, hidden)
     }
 
     /// Adds the parameters that all ranks must share.
@@ -102,7 +93,7 @@ impl<'a> Epilogue<'a> {
             new_residual: start(self.new_residual),
             weight: start(self.weight),
             bias: self.bias.map_or(Global::new(0), start),
-            count: (input.bytes / row_bytes) as u64,
+            count: (output.bytes / row_bytes) as u64,
             chunks: Chunks { total: 0, each: 0 },
             row_bytes: row_bytes as u32,
             columns: 0,
@@ -154,12 +145,47 @@ impl Batch {
         (front, back)
     }
 
+    /// The arguments of a kernel that needs no geometry.
+    pub fn bare_rows(self) -> Rows {
+        self.rows
+    }
+
     /// The kernel's arguments.
     pub fn rows(self, chunks: Chunks, width: u32, geometry: Geometry) -> Rows {
         let columns = norm::columns(self.rows.row_bytes, width);
         let Geometry { loads, covered_packs, staged, .. } = geometry;
         Rows { chunks, columns, loads, covered_packs, staged: staged.into(), ..self.rows }
     }
+}
+
+pub(super) fn check_hidden(hidden: usize) -> Result<()> {
+    match hidden {
+        1..=MAX_HIDDEN => Ok(()),
+        _ => Err(Error::invalid("hidden", hidden, format!("from 1 to {MAX_HIDDEN}"))),
+    }
+}
+
+/// `hidden` is not 0.
+pub(super) fn check_whole_rows(name: &'static str, len: usize, hidden: usize) -> Result<()> {
+    if len.is_multiple_of(hidden) {
+        return Ok(());
+    }
+    Err(Error::invalid(name, format!("{len} values long"), format!("whole rows of {hidden}")))
+}
+
+/// Checks a norm's epsilon and weight offset, each with its name.
+pub(super) fn check_constants(
+    epsilon: (&'static str, f32),
+    offset: (&'static str, f32),
+) -> Result<()> {
+    if !(epsilon.1.is_normal() && epsilon.1 > 0.0) {
+        return Err(Error::invalid(
+            epsilon.0,
+            format!("{:?}", epsilon.1),
+            "a positive normal number",
+        ));
+    }
+    if offset.1.is_finite() { Ok(()) } else { Err(Error::invalid(offset.0, offset.1, "finite")) }
 }
 
 /// An output may be exactly its own input, which stands before it. It must be clear of all others.

@@ -1,10 +1,12 @@
 //! The all-reduce with residual add and RMSNorm.
 //!
 //! A sum on one machine is *fused*, through the Lamport buffers or [over channels](over_channels):
-//! one kernel does both. Any other reduction is a plain all-reduce, followed by the norm alone.
+//! one kernel does both. Any other reduction is a plain all-reduce, followed by the norm alone. A norm
+//! with more options than a bias is in [`fusions`].
 
 mod alone;
 mod epilogue;
+pub(crate) mod fusions;
 mod over_channels;
 
 use rankfold_kernels::catalog;
@@ -44,17 +46,8 @@ impl Collective for AllReduceRmsNorm<'_> {
         let operands @ Operands { input, output, dtype, .. } = self.operands(call)?;
         self.epilogue.check(rank.queue(), input, output, dtype)?;
         let (batch, is_split) = (self.batch(operands), call.between.is_some());
-        // In a Lamport buffer, a short row is padded.
-        let bytes = 16 * u64::from(norm::columns(batch.row_bytes(), 1)) * batch.row_count();
-        let request = AllReduceRequest {
-            bytes,
-            ..AllReduce(self.reduction).request(rank, call.topology(rank), operands)
-        };
+        let request = self.request(rank, call, operands, batch)?;
         let plan = request.plan(&rank.rules, &rank.rules.all_reduce_rms_norm)?;
-        if is_split && self.reduction.algorithm == Algorithm::OneShot {
-            let expected = "another in the split form, such as two-shot or auto";
-            return Err(Error::invalid("algorithm", Algorithm::OneShot, expected));
-        }
         if !self.is_fused(rank, plan) {
             return Alone::of(rank.queue())?.check(batch.in_place()).map(|()| plan);
         }
@@ -144,6 +137,26 @@ impl AllReduceRmsNorm<'_> {
         self.epilogue.batch(input, output, dtype)
     }
 
+    /// What the plan depends on. It fails if the algorithm does not suit the call's form.
+    fn request(
+        &self,
+        rank: &Rank,
+        call: &Call<'_>,
+        operands: Operands<'_>,
+        batch: Batch,
+    ) -> Result<AllReduceRequest> {
+        if call.between.is_some() && self.reduction.algorithm == Algorithm::OneShot {
+            let expected = "another in the split form, such as two-shot or auto";
+            return Err(Error::invalid("algorithm", Algorithm::OneShot, expected));
+        }
+        // In a Lamport buffer, a short row is padded.
+        let bytes = 16 * u64::from(norm::columns(batch.row_bytes(), 1)) * batch.row_count();
+        Ok(AllReduceRequest {
+            bytes,
+            ..AllReduce(self.reduction).request(rank, call.topology(rank), operands)
+        })
+    }
+
     fn is_fused(&self, rank: &Rank, plan: Plan) -> bool {
         plan.protocol == Protocol::Lamport
             && self.reduction.op == Op::Sum
@@ -204,7 +217,15 @@ impl<'r> Fused<'r> {
             let chunks = Chunks::new(self.batch.row_count(), limit, 1);
             (
                 chunks,
-                Work { rows: chunks.each, row_bytes, width, fan_in, least_slots: 1, waits: true },
+                Work {
+                    rows: chunks.each,
+                    row_bytes,
+                    width,
+                    fan_in,
+                    least_slots: 1,
+                    waits: true,
+                    fusion_planes: None,
+                },
             )
         }))
     }
@@ -224,8 +245,17 @@ fn split(rank: &Rank, batch: Batch) -> Result<(Fused<'_>, Fused<'_>)> {
 
 /// The rows of the largest chunk. Like the plan, it is the same on every rank.
 fn chunk_rows(rank: &Rank, batch: Batch, pattern: Pattern) -> Result<u32> {
+    rows_in_chunk(
+        rank,
+        batch,
+        pattern,
+        norm::columns(batch.row_bytes(), rank.topology.width(pattern)),
+    )
+}
+
+/// The same if each row takes that many `columns`.
+fn rows_in_chunk(rank: &Rank, batch: Batch, pattern: Pattern, columns: u32) -> Result<u32> {
     let topology = rank.topology;
-    let columns = norm::columns(batch.row_bytes(), topology.width(pattern));
     if columns > topology.capacity(pattern) {
         let row_bytes = 16 * columns as usize * topology.world as usize;
         return Err(Error::WorkspaceTooSmall {

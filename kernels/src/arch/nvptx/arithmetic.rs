@@ -66,6 +66,21 @@ pub fn narrow_bf16_pair(low: f32, high: f32) -> u32 {
     compute!("cvt.rn.bf16x2.f32 {}, {}, {};", high, low)
 }
 
+/// Four E4M3 codes, the first in the lowest byte, if the target has an instruction for that.
+#[inline(always)]
+pub fn narrow_e4m3_quad([a, b, c, d]: [f32; 4]) -> Option<u32> {
+    if !super::IS_HOPPER {
+        return None;
+    }
+    Some(compute!(
+        "{{ .reg .b16 l, h; cvt.rn.satfinite.e4m3x2.f32 l, {2}, {1}; cvt.rn.satfinite.e4m3x2.f32 h, {4}, {3}; mov.b32 {0}, {{l, h}}; }}",
+        a,
+        b,
+        c,
+        d
+    ))
+}
+
 /// The same value, but not one that LLVM can move computations on out of a loop.
 #[inline(always)]
 pub fn opaque(mut value: u32) -> u32 {

@@ -1,0 +1,210 @@
+//! The norm with its fusions: MoE finalize, a first norm, `f32` weights, FP8 output and a sharded
+//! residual.
+//!
+//! A sum through the Lamport buffers takes one kernel. Any other reduction is a plain all-reduce into
+//! the output, with MoE finalize before it and the norm alone after it. Large sharded calls take a
+//! reduce-scatter and all-gathers in its place.
+
+mod arguments;
+mod exchange;
+mod kernels;
+mod local;
+mod parameters;
+
+pub(crate) use arguments::Arguments;
+use exchange::Exchange;
+use kernels::Kernels;
+pub(super) use kernels::follow_settings;
+pub(crate) use kernels::load;
+pub(crate) use local::run_alone;
+pub use parameters::Fp8Scaling;
+pub(crate) use parameters::{Experts, Extent, FirstNorm, Fp8, Fusions, Tensor, own_rows};
+
+use super::{AllReduceRmsNorm, chunk_rows};
+use crate::collective::operands::Operands;
+use crate::collective::{
+    AllReduce, Call, Collective, Kind, Launcher, Rank, Signature, all_gather, reduce_scatter,
+};
+use crate::plan::{AllReduceRequest, Pattern, Plan, Protocol, Registered};
+use crate::runtime::{DataType, Region};
+use crate::{Algorithm, Error, Op, Reduction, Result};
+
+pub(crate) struct WithFusions<'a> {
+    pub reduction: Reduction,
+    pub arguments: Arguments<'a>,
+}
+
+impl Collective for WithFusions<'_> {
+    fn plan(&self, rank: &Rank, call: &Call<'_>) -> Result<Plan> {
+        let operands = self.operands(call)?;
+        self.arguments.check(rank.queue(), operands, (rank.number(), rank.world_size()))?;
+        let kernels = Kernels::of(rank.queue())?;
+        let job = self.arguments.job(operands, rank.topology.world, kernels.status);
+        let request = self.plain().request(rank, call, self.summands(operands), job.batch)?;
+        if self.arguments.fusions.is_sharded {
+            let plan = self.plan_sharded(rank, request, job.batch.row_count())?;
+            match plan.protocol {
+                Protocol::Lamport => Exchange::sharded(rank, &kernels, job)?.check(rank)?,
+                _ => kernels.check_alone(job)?,
+            }
+            return Ok(plan);
+        }
+        let plan = request.plan(&rank.rules, &rank.rules.all_reduce_rms_norm)?;
+        if !self.is_fused(rank, call, plan) {
+            return kernels.check_alone(job).map(|()| plan);
+        }
+        let is_one_shot = plan.pattern == Pattern::OneShot
+            && chunk_rows(rank, job.batch, Pattern::OneShot).is_ok();
+        let pattern = if is_one_shot { Pattern::OneShot } else { Pattern::TwoShot };
+        Exchange::replicated(rank, &kernels, job, pattern)?.check(rank)?;
+        Ok(pattern.by(Protocol::Lamport))
+    }
+
+    fn signature(&self, rank: &Rank, call: &Call<'_>, plan: Plan) -> Signature {
+        // The ranks may have different numbers of experts' rows.
+        let input = if self.arguments.fusions.experts.is_some() { call.output } else { call.input };
+        let plain = AllReduce(self.reduction).signature(rank, &Call { input, ..*call }, plan);
+        let kind = if call.between.is_some() {
+            Kind::SplitAllReduceRmsNorm
+        } else {
+            Kind::AllReduceRmsNorm
+        };
+        let data_type = call.element.as_float().map_or(DataType::F32, DataType::from);
+        Signature { kind, details: self.arguments.add_to(plain.details, data_type), ..plain }
+    }
+
+    unsafe fn launch(&self, on: &Launcher<'_>, call: &Call<'_>, plan: Plan) -> Result<()> {
+        let (rank, operands, kernels) =
+            (on.rank, self.operands(call)?, Kernels::of(on.rank.queue())?);
+        let job = self.arguments.job(operands, rank.topology.world, kernels.status);
+        let is_sharded = self.arguments.fusions.is_sharded;
+        // SAFETY: planning has checked the buffers, and the caller vouches for the second half.
+        unsafe {
+            if is_sharded && plan.protocol == Protocol::Lamport {
+                return Exchange::sharded(rank, &kernels, job)?.launch(on);
+            }
+            if self.is_fused(rank, call, plan) {
+                return Exchange::replicated(rank, &kernels, job, plan.pattern)?.launch(on);
+            }
+            if self.arguments.fusions.experts.is_some() {
+                kernels.finalize(&on.queue, job)?;
+            }
+            if is_sharded {
+                return self.scatter_and_gather(on, &kernels, self.summands(operands));
+            }
+            AllReduce(self.reduction).enqueue(on, self.summands(operands), plan)?;
+            if call.between.is_some() { Ok(()) } else { self.finish(on, call, plan) }
+        }
+    }
+
+    /// The first half of a sharded call has done all of it.
+    unsafe fn finish(&self, on: &Launcher<'_>, call: &Call<'_>, _: Plan) -> Result<()> {
+        if self.arguments.fusions.is_sharded {
+            return Ok(());
+        }
+        let (operands, kernels) = (self.operands(call)?, Kernels::of(on.rank.queue())?);
+        let in_place = Operands { input: operands.output, ..operands };
+        let job = self.arguments.without_experts().job(in_place, 1, kernels.status);
+        // SAFETY: planning has checked the buffers, and the all-reduce has just been enqueued.
+        unsafe { kernels.normalise(&on.queue, job, on.rank.device_comm.state) }
+    }
+
+    fn second_output(&self) -> Option<Region<'_>> {
+        Some(self.arguments.epilogue.new_residual)
+    }
+
+    fn other_regions(&self) -> Vec<Region<'_>> {
+        self.arguments.regions()
+    }
+}
+
+impl WithFusions<'_> {
+    fn plain(&self) -> AllReduceRmsNorm<'_> {
+        AllReduceRmsNorm { reduction: self.reduction, epilogue: self.arguments.epilogue }
+    }
+
+    fn operands<'c>(&self, call: &Call<'c>) -> Result<Operands<'c>> {
+        Operands::reducing(call, self.reduction.op)
+    }
+
+    /// What a plain collective takes. MoE finalize has then left its sums in the output.
+    fn summands<'c>(&self, operands: Operands<'c>) -> Operands<'c> {
+        match self.arguments.fusions.experts {
+            Some(_) => Operands { input: operands.output, ..operands },
+            None => operands,
+        }
+    }
+
+    fn is_fused(&self, rank: &Rank, call: &Call<'_>, plan: Plan) -> bool {
+        self.plain().is_fused(rank, plan) && call.between.is_none()
+    }
+
+    /// It goes over the channels if the table says so, and each rank's results are an equal part of
+    /// their tensors.
+    fn plan_sharded(&self, rank: &Rank, request: AllReduceRequest, rows: u64) -> Result<Plan> {
+        rank.expect_one_machine("for a sharded residual")?;
+        if ![Algorithm::Auto, Algorithm::TwoShot]
+            .map(|each| Op::Sum.using(each))
+            .contains(&self.reduction)
+        {
+            let expected =
+                "a sum by auto or two-shot, with no codec or wire type, for a sharded residual";
+            let actual = format!("the {} by {}", self.reduction.op, self.reduction.algorithm);
+            return Err(Error::invalid("reduction", actual, expected));
+        }
+        let request = AllReduceRequest { registered: Registered::Neither, ..request };
+        let listed = request.plan(&rank.rules, &rank.rules.all_reduce_rms_norm)?;
+        let scaling = self.arguments.fusions.fp8.and_then(|fp8| fp8.scaling);
+        let has_equal_parts = rows.is_multiple_of(rank.topology.world.into())
+            && !matches!(scaling, Some(Fp8Scaling::PerGroup { column_major: true, .. }));
+        Ok(Pattern::TwoShot.by(if has_equal_parts { listed.protocol } else { Protocol::Lamport }))
+    }
+
+    /// # Safety
+    /// Planning has checked the call, and found that its parts are equal.
+    unsafe fn scatter_and_gather(
+        &self,
+        on: &Launcher<'_>,
+        kernels: &Kernels,
+        all: Operands<'_>,
+    ) -> Result<()> {
+        let (world, state) = (on.rank.world_size(), on.rank.device_comm.state);
+        let Fusions { fp8, is_fp8_only, .. } = self.arguments.fusions;
+        let (own, whole) = (own_part(on.rank, all.output), self.arguments.without_experts());
+        let own_fp8 = fp8.map(|Fp8 { codes, scales, scaling }| Fp8 {
+            codes: own_part(on.rank, codes),
+            scales: if scaling.is_some() { own_part(on.rank, scales) } else { scales },
+            scaling,
+        });
+        let part = Arguments { fusions: Fusions { fp8: own_fp8, ..whole.fusions }, ..whole };
+        let results = [
+            Some(all.output).filter(|_| !is_fp8_only),
+            fp8.map(|fp8| fp8.codes),
+            fp8.filter(|fp8| fp8.scaling.is_some()).map(|fp8| fp8.scales),
+        ];
+        // SAFETY: each launch is on this rank's part of a checked tensor, or on the whole of one.
+        unsafe {
+            reduce_scatter::within_node(
+                on,
+                Operands { output: own, ..all },
+                (all.output.bytes / world) as u64,
+            )?;
+            let job = part.job(Operands { input: own, output: own, ..all }, 1, kernels.status);
+            kernels.normalise(&on.queue, job, state)?;
+            for result in results.into_iter().flatten() {
+                all_gather::within_node(on, own_part(on.rank, result), result)?;
+            }
+            match fp8 {
+                Some(_) => {
+                    kernels.poison_if_failed(&on.queue, whole.job(all, 1, kernels.status), state)
+                }
+                None => Ok(()),
+            }
+        }
+    }
+}
+
+fn own_part<'a>(rank: &Rank, whole: Region<'a>) -> Region<'a> {
+    let bytes = whole.bytes / rank.world_size();
+    whole.part(rank.number() * bytes, bytes)
+}
