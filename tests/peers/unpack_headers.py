@@ -10,7 +10,12 @@ from pathlib import Path
 from zipfile import ZipFile
 
 ROOTS = ["flashinfer/data/include/", "flashinfer/data/spdlog/include/"]
-ENTRY_HEADERS = ["comm/trtllm_allreduce_fusion.cuh", "comm/vllm_custom_all_reduce.cuh", "norm.cuh"]
+ENTRY_HEADERS = [
+    "comm/trtllm_allreduce_fusion.cuh",
+    "comm/trtllm_moe_allreduce_fusion.cuh",
+    "comm/vllm_custom_all_reduce.cuh",
+    "norm.cuh",
+]
 
 
 def unpack(wheel: ZipFile, name: str, target: str) -> None:
