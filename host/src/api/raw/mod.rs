@@ -31,6 +31,8 @@ mod messages;
 mod norm;
 mod premultiplied;
 
+#[cfg(any(test, feature = "cudarc", feature = "c-interface"))]
+pub(crate) use messages::group_with_overlaps;
 pub use messages::{Message, Parts, all_to_all_uneven, group, recv, send};
 pub use norm::{RmsNorm, all_reduce_rms_norm};
 pub use premultiplied::{
