@@ -297,11 +297,16 @@ pub enum Error {
         entry: usize,
     },
 
-    /// A norm has fusions whose kernels are not [loaded](crate::Queue::load_fusions) for the queue.
+    /// The first use of the norm's fusions came at a time when their kernels cannot be
+    /// [loaded](crate::Queue::load_fusions).
     #[error(
-        "the norm has fusions that are not loaded for this queue: call `load_fusions` before the first collective"
+        "cannot load the kernels of the norm's fusions {cause}: call `load_fusions` for each rank at set-up"
     )]
-    FusionsNotLoaded,
+    #[non_exhaustive]
+    FusionsNotLoaded {
+        /// What stood in the way.
+        cause: &'static str,
+    },
 
     /// Saved state is damaged, or is for other tensors.
     #[error("cannot restore the saved state: {cause}")]
@@ -489,7 +494,7 @@ impl Error {
             | Self::WorldSize { .. }
             | Self::BadIndices { .. }
             | Self::BadExpertIndex { .. }
-            | Self::FusionsNotLoaded
+            | Self::FusionsNotLoaded { .. }
             | Self::BadState { .. }
             | Self::BadTuning { .. }
             | Self::BadId { .. } => ErrorKind::Argument,

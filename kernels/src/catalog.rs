@@ -2,7 +2,7 @@
 //! kernel to the barriers and shuffles that its row counts.
 //!
 //! The driver compiles a PTX module at a time. A group loads `any_world`, and the `world` module of
-//! its size if there is one. Only a program that asks for them loads the norm's `fusions`.
+//! its size if there is one. Only a program that uses them loads the norm's `fusions`.
 
 use crate::collective::{
     agree, all_gather, all_reduce, all_to_all, any_one_shot, any_two_shot, broadcast,

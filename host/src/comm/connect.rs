@@ -15,6 +15,7 @@ use crate::bootstrap::{Bootstrap, Liveness, StepError, agree};
 use crate::collective::{Kernels, Rank, norm};
 use crate::log::{self, log};
 use crate::plan::{Placement, Topology, shared_gpu};
+use crate::runtime::LocalGroups;
 use crate::transport::{Layout, Member};
 use crate::{Communicator, CommunicatorBuilder, Error, Link, Mapping, Queue, Result};
 
@@ -222,6 +223,7 @@ impl Setup<'_> {
         let kernels = self.queues.iter().zip(placements).map(load).collect();
         let kernels: Vec<_> = self.step(attempt, "loaded the kernels", kernels)?;
         let group = Arc::new(self.make_group(attempt, topology.layout, sites.are_apart)?);
+        LocalGroups::add(&Vec::from_iter(group.workspaces.iter().map(|each| &each.activity)));
         let indices = Vec::from_iter(0..self.queues.len());
         self.step(attempt, "cleared the workspaces", group.reset(&indices, builder.join_timeout))?;
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use super::WeakQueue;
 use crate::backend::{self, CallOrder};
-use crate::{Error, Queue, Result, lock};
+use crate::{Device, Error, Queue, Result, lock};
 
 /// Of every rank on a real GPU.
 static RANKS: Mutex<Vec<Weak<Activity>>> = Mutex::new(Vec::new());
@@ -30,6 +30,8 @@ pub(crate) struct Latest {
     graph_blockers: usize,
     /// How many have been enqueued or captured.
     pub calls: u64,
+    /// How many graphs with its calls have been replayed.
+    replays: u64,
 }
 
 impl Activity {
@@ -54,8 +56,13 @@ impl Activity {
             named: queue.downgrade(),
             graph_blockers: 0,
             calls: 0,
+            replays: 0,
         });
         Arc::new(Self { queue: queue.clone(), order, latest })
+    }
+
+    pub(super) fn device(&self) -> &Device {
+        self.queue.device()
     }
 
     /// Keeps every other call and replay of the rank waiting.
@@ -92,6 +99,7 @@ impl Activity {
         if self.order.is_none() {
             queues.try_for_each(|queue| latest.enqueue_on(queue))?;
         }
+        latest.replays += 1;
         Ok(latest)
     }
 
@@ -115,6 +123,10 @@ impl Activity {
 }
 
 impl Latest {
+    pub(super) fn calls_and_replays(&self) -> (u64, u64) {
+        (self.calls, self.replays)
+    }
+
     /// Notes a call on `queue`, and returns whether the last that was noted was on another.
     #[inline]
     pub fn name(&mut self, queue: &Queue) -> bool {

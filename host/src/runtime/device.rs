@@ -2,7 +2,9 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
+use super::LocalGroups;
 use super::retired::Retired;
 use crate::backend::{Gpu, Info};
 use crate::{Emulator, Error, Result};
@@ -14,6 +16,8 @@ pub struct Device(Arc<Inner>);
 struct Inner {
     gpu: Arc<dyn Gpu>,
     retired: Retired,
+    local_groups: LocalGroups,
+    has_fusions: AtomicBool,
     #[cfg(feature = "cuda")]
     partitions: std::sync::Mutex<Vec<Vec<Device>>>,
 }
@@ -96,6 +100,8 @@ impl Device {
         Self(Arc::new(Inner {
             gpu,
             retired: Retired::default(),
+            local_groups: LocalGroups::default(),
+            has_fusions: false.into(),
             #[cfg(feature = "cuda")]
             partitions: Default::default(),
         }))
@@ -107,6 +113,15 @@ impl Device {
 
     pub(crate) fn retired(&self) -> &Retired {
         &self.0.retired
+    }
+
+    pub(super) fn local_groups(&self) -> &LocalGroups {
+        &self.0.local_groups
+    }
+
+    /// Whether the kernels of the norm's fusions are on it, so that a queue gets them without a wait.
+    pub(crate) fn has_fusions(&self) -> &AtomicBool {
+        &self.0.has_fusions
     }
 
     pub(crate) fn info(&self) -> &Info {

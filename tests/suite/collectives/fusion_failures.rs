@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use rankfold::{
-    Algorithm, Codec, Communicator, Error, F8E4M3, Fp8Scaling, Op, Queue, RmsNorm, bf16,
-};
+use rankfold::{Algorithm, Codec, Communicator, Error, F8E4M3, Fp8Scaling, Op, RmsNorm, bf16};
 use rankfold_tests::backend::builder;
 use rankfold_tests::data::Type;
 use rankfold_tests::fusion_call::{
@@ -30,21 +28,6 @@ fn assert_mismatch(ranks: &mut [Communicator], cause: &str) {
 }
 
 on_both! {
-    fn fusions_that_are_not_loaded_are_refused(backend) {
-        let mut ranks = backend.group(2);
-        let (queue, other) = (ranks[0].queue().clone(), Queue::new(ranks[0].queue().device()).unwrap());
-        other.load_fusions().unwrap();
-        let [mut x, mut residual] = [(); 2].map(|()| queue.zeros::<bf16>(8).unwrap());
-        let weight = queue.zeros::<f32>(8).unwrap();
-        let norm = RmsNorm::with_f32_weight(8, &weight, 1e-5);
-        assert_refused(ranks[0].all_reduce_rms_norm(&mut x, &mut residual, &norm, Op::Sum), "call `load_fusions`");
-        assert!(matches!(queue.rms_norm(&mut x, &mut residual, &norm), Err(Error::FusionsNotLoaded)));
-        assert_refused(queue.capture(|| queue.load_fusions()), "cannot load kernels");
-        queue.load_fusions().unwrap();
-        queue.rms_norm(&mut x, &mut residual, &norm).unwrap();
-        assert_usable(&mut ranks);
-    }
-
     fn bad_fusions_are_refused_before_the_exchange(backend) {
         let mut ranks = builder().workspace_bytes(256 << 10).for_devices(&backend.devices(2)).unwrap();
         let queue = ranks[0].queue().clone();

@@ -3,7 +3,8 @@
 mod all_reduce;
 mod all_to_all;
 mod fusion_failures;
-mod fusions;
+mod fusion_loading;
+pub(crate) mod fusions;
 pub(crate) mod gather_scatter;
 mod norm;
 mod numbers;

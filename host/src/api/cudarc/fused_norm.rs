@@ -69,8 +69,7 @@ impl Comm {
         }
     }
 
-    /// [`Queue::load_fusions`](crate::Queue::load_fusions), for the calls of this handle. One from
-    /// [`on`](Self::on) needs its own, which then waits for nothing.
+    /// See [`Queue::load_fusions`](crate::Queue::load_fusions).
     pub fn load_fusions(&self) -> Result<(), NcclError> {
         Ok(self.stream.queue.load_fusions()?)
     }

@@ -24,7 +24,7 @@ use crate::{Communicator, Element, InOut, Queue, Reduction, Result, View};
 /// The norm can also take [MoE finalize](Self::experts) as its input, [normalise before it
 /// adds](Self::norm_then_add), [shard its residual](Self::sharded_residual), have [`f32`
 /// weights](Self::with_f32_weight), and give [FP8 codes](Self::fp8). These combine freely, in every call
-/// that takes a norm, once [`Queue::load_fusions`] has loaded their kernels.
+/// that takes a norm. Their first use loads their kernels, unless [`Queue::load_fusions`] has.
 ///
 /// Otherwise the weights have the type of the data:
 ///
@@ -184,8 +184,7 @@ impl Queue {
     ///
     /// After an [`all_reduce`](crate::Communicator::all_reduce), this gives the bits of
     /// [`all_reduce_rms_norm`](crate::Communicator::all_reduce_rms_norm). Its first use on a device
-    /// loads its kernels, unless a communicator has. Those of the [fusions](RmsNorm#fusions) it never
-    /// loads.
+    /// loads its kernels, unless a communicator has.
     ///
     /// ```
     /// use rankfold::{Device, Queue, RmsNorm};

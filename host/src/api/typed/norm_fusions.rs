@@ -25,7 +25,6 @@ impl<'a, T: Element> RmsNorm<'a, T> {
     /// use rankfold::{Device, F8E4M3, Fp8Scaling, Queue, RmsNorm};
     ///
     /// let queue = Queue::new(&Device::auto()?)?;
-    /// queue.load_fusions()?;
     /// let (mut x, mut residual) = (queue.upload(&[3.0f32, -1.0])?, queue.upload(&[1.0, -3.0])?);
     /// let weight = queue.upload(&[448.0, 2.0])?;
     /// let (mut codes, mut scales) = (queue.zeros(2)?, queue.zeros(1)?);
@@ -127,8 +126,8 @@ impl<'a, T: Element> RmsNorm<'a, T> {
     /// rows](Communicator::residual_rows) only, and normalises just those. All ranks still get all of the
     /// output, with the same bits. With [`fp8_only`](Self::fp8_only), the codes travel in its place.
     ///
-    /// The reduction must be a plain sum by `Auto` or two-shot, on one machine. With no all-reduce,
-    /// this changes nothing.
+    /// The reduction must be a plain sum by `Auto` or two-shot. With no all-reduce, this changes
+    /// nothing.
     pub fn sharded_residual(mut self) -> Self {
         self.fusions.is_sharded = true;
         self
@@ -168,11 +167,11 @@ impl<'a, T: Element> RmsNorm<'a, T> {
 }
 
 impl Queue {
-    /// Loads the kernels of the norm's [fusions](RmsNorm#fusions), for calls on this queue. Without it,
-    /// those give [`Error::FusionsNotLoaded`](crate::Error::FusionsNotLoaded).
+    /// Loads the kernels of the norm's [fusions](RmsNorm#fusions) on this queue's GPU now, so that their
+    /// first use need not. Loading can wait for every kernel there, so call it at set-up, for each rank.
     ///
-    /// The first load on a GPU can wait for every kernel there, a collective that waits for its peers
-    /// included. So call it at set-up, for each rank's queue, while no collective is pending.
+    /// Without it, a first use gives [`Error::FusionsNotLoaded`](crate::Error::FusionsNotLoaded) during a
+    /// capture, or if an earlier call waits for a rank of this process that does not catch up in 3 s.
     pub fn load_fusions(&self) -> Result<()> {
         fusions::load(self)
     }

@@ -22,8 +22,10 @@ impl PinnedWords {
     pub fn new(gpu: &CudaGpu) -> Result<Self> {
         let mut spare = lock(&SPARE);
         if spare.is_empty() {
-            let (page, count) =
-                (pinned::allocate(gpu, PAGE_BYTES)?, PAGE_BYTES / size_of::<Words>());
+            let (page, count) = (
+                gpu.beside_any_capture(|| pinned::allocate(gpu, PAGE_BYTES))?,
+                PAGE_BYTES / size_of::<Words>(),
+            );
             // SAFETY: the driver returns an aligned page of this size, which is zeroed before any
             // reference to it is made, and is never freed.
             unsafe {

@@ -1,9 +1,10 @@
 //! The kernels with fusions, as one queue launches them.
 //!
-//! A program must ask for them, because loading them at their first use could wait for a rank that is
-//! waiting for this one.
+//! They are loaded on request or at their first use, so that other programs do not pay for them.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::{Duration, Instant};
 
 use rankfold_kernels::norm::fusions::{
     Alone, AloneArgs, Args, Finalize, OneShot, Sharded, TwoShot,
@@ -19,6 +20,9 @@ use crate::{Device, Error, Function, Link, Queue, Result};
 /// The packs in a column of the fast kernel that has no all-reduce, and of the general one.
 pub(super) const FAST_WIDTH: u32 = 4;
 pub(super) const GENERAL_WIDTH: u32 = 2;
+
+/// How long a first use waits for the other ranks of the process to catch up.
+const PATIENCE: Duration = Duration::from_secs(3);
 
 pub(super) struct Kernels {
     pub finalize: Function<AloneArgs>,
@@ -42,30 +46,45 @@ pub(super) struct Family {
 
 /// Loads them for `queue`, unless that has been done.
 pub(crate) fn load(queue: &Queue) -> Result<()> {
-    if queue.norm_fusions_slot().is_some() {
+    if Kernels::loaded(queue).is_some() {
         return Ok(());
     }
-    queue.refuse_during_capture("load kernels")?;
+    if !has_them(queue.device()) {
+        queue.refuse_during_capture("load kernels")?;
+    }
     Kernels::install(queue)
 }
 
 /// Has kernels that are loaded follow a change in the queue's [settings](alone::settings_of).
 pub(in crate::collective::norm) fn follow_settings(queue: &Queue) -> Result<()> {
-    let is_loaded = queue.norm_fusions_slot().is_some();
-    if is_loaded { Kernels::install(queue) } else { Ok(()) }
+    Kernels::loaded(queue).map_or(Ok(()), |_| Kernels::install(queue))
 }
 
 impl Kernels {
+    /// Loads them, unless that has been done.
     pub fn of(queue: &Queue) -> Result<Arc<Self>> {
-        let loaded = queue.norm_fusions_slot().clone();
-        loaded.and_then(|loaded| loaded.downcast().ok()).ok_or(Error::FusionsNotLoaded)
+        loop {
+            match Self::loaded(queue) {
+                Some(loaded) => return Ok(loaded),
+                None => load_on_linked_gpus(queue).and_then(|()| Self::install(queue))?,
+            }
+        }
+    }
+
+    fn loaded(queue: &Queue) -> Option<Arc<Self>> {
+        queue.norm_fusions_slot().clone()?.downcast().ok()
     }
 
     fn install(queue: &Queue) -> Result<()> {
-        let (device, (ranks, dependent)) =
-            (queue.device(), alone::settings_of(queue).unwrap_or((1, true)));
+        let (ranks, dependent) = alone::settings_of(queue).unwrap_or((1, true));
         let word = IndexStatus(queue.stream().host_words()?);
         let status = Global::new(queue.state().index_status.get_or_insert(word).0.address());
+        let kernels = Self::load(queue.device(), ranks, dependent, status)?;
+        *queue.norm_fusions_slot() = Some(Arc::new(kernels));
+        Ok(())
+    }
+
+    fn load(device: &Device, ranks: usize, dependent: bool, status: Global<u32>) -> Result<Self> {
         macro_rules! family {
             ($kernel:ident, $batch:literal) => {
                 Family {
@@ -91,8 +110,8 @@ impl Kernels {
             dependent,
             status,
         };
-        *queue.norm_fusions_slot() = Some(Arc::new(kernels));
-        Ok(())
+        device.has_fusions().store(true, Release);
+        Ok(kernels)
     }
 }
 
@@ -102,6 +121,31 @@ impl Family {
         let place = [2, 4, 8].iter().position(|&world| world == topology.world)?;
         (topology.link == Link::Peer).then(|| &self.exact[place])
     }
+}
+
+/// Once this rank has launched, a load for one of its peers in the process could wait for that launch.
+/// So their GPUs get the kernels now, at a time when no pending call needs this thread.
+fn load_on_linked_gpus(queue: &Queue) -> Result<()> {
+    let (devices, start) = (queue.device().with_linked(), Instant::now());
+    while !devices.iter().all(has_them) {
+        if queue.stream().is_capturing() {
+            return Err(Error::FusionsNotLoaded { cause: "during a capture" });
+        }
+        if !devices.iter().any(Device::awaits_local_rank) {
+            let load = |device| Kernels::load(device, 1, true, Global::new(0)).map(drop);
+            return devices.iter().try_for_each(load);
+        }
+        if start.elapsed() > PATIENCE {
+            let cause = "while an earlier call waits for a rank of this process";
+            return Err(Error::FusionsNotLoaded { cause });
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    Ok(())
+}
+
+fn has_them(device: &Device) -> bool {
+    device.has_fusions().load(Acquire)
 }
 
 fn collective<K: Entry<Args = Args>>(
