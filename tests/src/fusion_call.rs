@@ -82,6 +82,8 @@ pub struct Spec {
     pub in_place: bool,
     /// A seed for which buffers are misaligned, or 0 for none.
     pub misalignment: u8,
+    /// The group's, each of which rounds its own sum. Only up to two have one order.
+    pub machines: usize,
 }
 
 /// A call's inputs. Weights of the data's type hold values of that type.
@@ -124,8 +126,10 @@ pub struct FusionCall<T> {
     pub spec: Spec,
     /// What the buffers were filled with.
     pub data: Data<T>,
-    /// One for each rank.
+    /// One for each of the ranks that it was made for, which are consecutive.
     pub buffers: Vec<Buffers<T>>,
+    first_rank: usize,
+    world: usize,
 }
 
 /// A [`FusionCall`] of any type.
@@ -167,12 +171,13 @@ impl Spec {
             sharded: false,
             in_place: false,
             misalignment: 0,
+            machines: 1,
         }
     }
 
     /// The call, with random data.
     pub fn prepare(self, ranks: &[Communicator], rng: &mut fastrand::Rng) -> Box<dyn Prepared> {
-        with_type!(self.dtype, T => Box::new(FusionCall::new(ranks, self, Data::<T>::random(self, ranks.len(), rng))))
+        with_type!(self.dtype, T => Box::new(FusionCall::new(ranks, self, Data::<T>::random(self, ranks[0].world_size(), rng))))
     }
 
     /// The values whose residual `rank` holds.
@@ -252,9 +257,14 @@ impl<T: Float> Data<T> {
             Some(_) => fusions::finalize(&self.experts[rank], spec.hidden),
             None => self.inputs[rank].clone(),
         };
+        let reduce = |inputs: &[Vec<T>]| reference::all_reduce(spec.method, inputs);
         let mut sum = match spec.entry {
             Entry::Alone => input(ranks.start),
-            _ => reference::all_reduce(spec.method, &Vec::from_iter(ranks.map(input))),
+            _ if spec.machines == 1 => reduce(&Vec::from_iter(ranks.map(input))),
+            _ => {
+                let inputs = Vec::from_iter(ranks.map(input));
+                reduce(&Vec::from_iter(inputs.chunks(inputs.len() / spec.machines).map(reduce)))
+            }
         };
         if spec.bias {
             sum = fusions::add(&sum, &self.bias);
@@ -274,7 +284,7 @@ impl<T: Float> FusionCall<T> {
     pub fn new(ranks: &[Communicator], spec: Spec, data: Data<T>) -> Self {
         ranks.iter().for_each(|comm| comm.queue().load_fusions().unwrap());
         let buffers = ranks.iter().map(|comm| Buffers::new(comm, spec, &data)).collect();
-        Self { spec, data, buffers }
+        Self { spec, data, buffers, first_rank: ranks[0].rank(), world: ranks[0].world_size() }
     }
 }
 
@@ -337,7 +347,7 @@ impl<T: Float> Buffers<T> {
 impl<T: Float> Prepared for FusionCall<T> {
     fn enqueue(&mut self, comm: &mut Communicator) -> rankfold::Result<()> {
         let (spec, own, (epsilon, offset)) =
-            (self.spec, &mut self.buffers[comm.rank()], FIRST_NORM);
+            (self.spec, &mut self.buffers[comm.rank() - self.first_rank], FIRST_NORM);
         let mut norm = match spec.weight {
             Weights::Same => RmsNorm::new(spec.hidden, own.weight.0.view(), EPSILON),
             Weights::F32 => RmsNorm::with_f32_weight(spec.hidden, own.weight.1.view(), EPSILON),
@@ -389,11 +399,12 @@ impl<T: Float> Prepared for FusionCall<T> {
     }
 
     fn check(&self) {
-        let (spec, data, world) = (self.spec, &self.data, self.buffers.len());
+        let (spec, data, world) = (self.spec, &self.data, self.world);
         let mut expected = None;
-        for (rank, own) in self.buffers.iter().enumerate() {
-            if spec.entry == Entry::Alone || rank == 0 {
-                let (residual, output) = data.expected(spec, rank..world);
+        for (rank, own) in (self.first_rank..).zip(&self.buffers) {
+            if spec.entry == Entry::Alone || expected.is_none() {
+                let first = if spec.entry == Entry::Alone { rank } else { 0 };
+                let (residual, output) = data.expected(spec, first..world);
                 let fp8 = spec.fp8.map(|scale| match scale {
                     Scale::Static => {
                         (fusions::quantize_static(&output, STATIC_SCALE), vec![STATIC_SCALE])
@@ -434,7 +445,8 @@ impl<T: Float> Prepared for FusionCall<T> {
     }
 
     fn is_poisoned(&self, rank: usize) -> bool {
-        let Buffers { output, new_residual, codes, scales, .. } = &self.buffers[rank];
+        let Buffers { output, new_residual, codes, scales, .. } =
+            &self.buffers[rank - self.first_rank];
         fn is_all<U: bytemuck::Pod>(buffer: &Guarded<U>) -> bool {
             buffer.is_poisoned(0..buffer.view().len())
         }

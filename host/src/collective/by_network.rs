@@ -62,6 +62,33 @@ pub(super) unsafe fn exchange_parts(
     unsafe { on.on_network(nodes, Scope::World, &steps) }
 }
 
+/// Gives every rank all of each tensor, of which it has its own part. The parts may differ in size.
+///
+/// # Safety
+/// The tensors are the call's, and are alike on all ranks. `nodes` is its rank's and has the world.
+pub(super) unsafe fn gather_in_place<'a>(
+    on: &Launcher<'_>,
+    nodes: &InterNode,
+    tensors: &[Region<'a>],
+    part_of: impl Fn(Region<'a>, usize) -> Region<'a>,
+) -> Result<()> {
+    /// The sends in one of NCCL's groups, unless one tensor has more.
+    const MAX_SENDS: usize = 256;
+    let Position { rank, world, .. } = nodes.position;
+    tensors.chunks(MAX_SENDS.div_ceil(world)).try_for_each(|tensors| {
+        let mut steps = Vec::new();
+        for &tensor in tensors {
+            for peer in (0..world).filter(|&peer| peer != rank) {
+                steps
+                    .extend([send(part_of(tensor, rank), peer), recv(part_of(tensor, peer), peer)]);
+            }
+        }
+        steps.retain(|step| step.len > 0);
+        // SAFETY: the parts lie in the tensors. If any is not empty, every rank has a step.
+        unsafe { on.on_network(nodes, Scope::World, &steps) }
+    })
+}
+
 /// A chunk of each part is copied to the scratch, and sent from there.
 unsafe fn exchange_in_place(
     on: &Launcher<'_>,

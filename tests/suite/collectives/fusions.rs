@@ -16,25 +16,25 @@ use rankfold_tests::reference::convert;
 use rankfold_tests::table::{Table, WAYS};
 use safetensors::SafeTensors;
 
-pub(super) const TOKEN: Scale = Scale::Dynamic(Fp8Scaling::PerToken);
-pub(super) const GROUPS: Scale = groups(false, false);
-pub(super) const MOE: Moe = Moe { top_k: 8, weights: Weights::F32, shared: true };
-const SCALES: [Scale; 6] =
+pub(crate) const TOKEN: Scale = Scale::Dynamic(Fp8Scaling::PerToken);
+pub(crate) const GROUPS: Scale = groups(false, false);
+pub(crate) const MOE: Moe = Moe { top_k: 8, weights: Weights::F32, shared: true };
+pub(crate) const SCALES: [Scale; 6] =
     [Scale::Static, TOKEN, GROUPS, groups(false, true), groups(true, false), groups(true, true)];
 
-pub(super) const fn groups(column_major: bool, power_of_two: bool) -> Scale {
+pub(crate) const fn groups(column_major: bool, power_of_two: bool) -> Scale {
     Scale::Dynamic(Fp8Scaling::PerGroup { column_major, power_of_two })
 }
 
 /// The call through each kernel: one-shot, two-shot, sharded, and alone behind an all-reduce.
-pub(super) fn in_every_kernel(spec: Spec) -> [Spec; 4] {
+pub(crate) fn in_every_kernel(spec: Spec) -> [Spec; 4] {
     let by = |algorithm: Algorithm| Spec { method: algorithm.into(), ..spec };
     let two_shot = by(Algorithm::TwoShot);
     [by(Algorithm::OneShot), two_shot, Spec { sharded: true, ..two_shot }, by(Algorithm::Pull)]
 }
 
 /// With every fusion but the sharded residual.
-pub(super) fn with_everything(spec: Spec) -> Spec {
+pub(crate) fn with_everything(spec: Spec) -> Spec {
     let (norm_then_add, fp8, experts) = (Some(Weights::F32), Some(TOKEN), Some(MOE));
     Spec {
         weight: Weights::F32,
@@ -142,6 +142,7 @@ fn specs(world: usize, max_len: usize, workspace_bytes: usize) -> impl Strategy<
                 sharded,
                 in_place,
                 misalignment,
+                machines: 1,
             }
         },
     )

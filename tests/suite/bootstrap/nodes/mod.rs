@@ -2,6 +2,7 @@
 
 mod collectives;
 mod failures;
+mod fusions;
 mod joins;
 mod messages;
 pub mod rig;

@@ -2,14 +2,15 @@
 //! residual.
 //!
 //! A sum through the Lamport buffers takes one kernel. Any other reduction is a plain all-reduce into
-//! the output, with MoE finalize before it and the norm alone after it. Large sharded calls take a
-//! reduce-scatter and all-gathers in its place.
+//! the output, with MoE finalize before it and the norm alone after it. A sharded call that is
+//! large, or on several machines, takes [several launches](shards) too.
 
 mod arguments;
 mod exchange;
 mod kernels;
 mod local;
 mod parameters;
+mod shards;
 
 pub(crate) use arguments::Arguments;
 use exchange::Exchange;
@@ -19,12 +20,11 @@ pub(crate) use kernels::load;
 pub(crate) use local::run_alone;
 pub use parameters::Fp8Scaling;
 pub(crate) use parameters::{Experts, Extent, FirstNorm, Fp8, Fusions, Tensor, own_rows};
+use shards::Shards;
 
 use super::{AllReduceRmsNorm, chunk_rows};
 use crate::collective::operands::Operands;
-use crate::collective::{
-    AllReduce, Call, Collective, Kind, Launcher, Rank, Signature, all_gather, reduce_scatter,
-};
+use crate::collective::{AllReduce, Call, Collective, Kind, Launcher, Rank, Signature};
 use crate::plan::{AllReduceRequest, Pattern, Plan, Protocol, Registered};
 use crate::runtime::{DataType, Region};
 use crate::{Algorithm, Error, Op, Reduction, Result};
@@ -43,9 +43,9 @@ impl Collective for WithFusions<'_> {
         let request = self.plain().request(rank, call, self.summands(operands), job.batch)?;
         if self.arguments.fusions.is_sharded {
             let plan = self.plan_sharded(rank, request, job.batch.row_count())?;
-            match plan.protocol {
-                Protocol::Lamport => Exchange::sharded(rank, &kernels, job)?.check(rank)?,
-                _ => kernels.check_alone(job)?,
+            match self.plain().is_fused(rank, plan) {
+                true => Exchange::sharded(rank, &kernels, job)?.check(rank)?,
+                false => kernels.check_alone(job)?,
             }
             return Ok(plan);
         }
@@ -80,7 +80,7 @@ impl Collective for WithFusions<'_> {
         let is_sharded = self.arguments.fusions.is_sharded;
         // SAFETY: planning has checked the buffers, and the caller vouches for the second half.
         unsafe {
-            if is_sharded && plan.protocol == Protocol::Lamport {
+            if is_sharded && self.plain().is_fused(rank, plan) {
                 return Exchange::sharded(rank, &kernels, job)?.launch(on);
             }
             if self.is_fused(rank, call, plan) {
@@ -90,7 +90,9 @@ impl Collective for WithFusions<'_> {
                 kernels.finalize(&on.queue, job)?;
             }
             if is_sharded {
-                return self.scatter_and_gather(on, &kernels, self.summands(operands));
+                let (arguments, operands) =
+                    (self.arguments.without_experts(), self.summands(operands));
+                return Shards { arguments, operands }.launch(on, &kernels, (self.reduction, plan));
             }
             AllReduce(self.reduction).enqueue(on, self.summands(operands), plan)?;
             if call.between.is_some() { Ok(()) } else { self.finish(on, call, plan) }
@@ -139,10 +141,10 @@ impl WithFusions<'_> {
         self.plain().is_fused(rank, plan) && call.between.is_none()
     }
 
-    /// It goes over the channels if the table says so, and each rank's results are an equal part of
+    /// On one machine, it goes over the channels if the table says so, and each rank's results are an equal part of
     /// their tensors.
     fn plan_sharded(&self, rank: &Rank, request: AllReduceRequest, rows: u64) -> Result<Plan> {
-        rank.expect_one_machine("for a sharded residual")?;
+        rank.expect_world("for a sharded residual")?;
         if ![Algorithm::Auto, Algorithm::TwoShot]
             .map(|each| Op::Sum.using(each))
             .contains(&self.reduction)
@@ -154,57 +156,12 @@ impl WithFusions<'_> {
         }
         let request = AllReduceRequest { registered: Registered::Neither, ..request };
         let listed = request.plan(&rank.rules, &rank.rules.all_reduce_rms_norm)?;
+        if rank.inter_node().is_some() {
+            return Ok(listed);
+        }
         let scaling = self.arguments.fusions.fp8.and_then(|fp8| fp8.scaling);
         let has_equal_parts = rows.is_multiple_of(rank.topology.world.into())
             && !matches!(scaling, Some(Fp8Scaling::PerGroup { column_major: true, .. }));
         Ok(Pattern::TwoShot.by(if has_equal_parts { listed.protocol } else { Protocol::Lamport }))
     }
-
-    /// # Safety
-    /// Planning has checked the call, and found that its parts are equal.
-    unsafe fn scatter_and_gather(
-        &self,
-        on: &Launcher<'_>,
-        kernels: &Kernels,
-        all: Operands<'_>,
-    ) -> Result<()> {
-        let (world, state) = (on.rank.world_size(), on.rank.device_comm.state);
-        let Fusions { fp8, is_fp8_only, .. } = self.arguments.fusions;
-        let (own, whole) = (own_part(on.rank, all.output), self.arguments.without_experts());
-        let own_fp8 = fp8.map(|Fp8 { codes, scales, scaling }| Fp8 {
-            codes: own_part(on.rank, codes),
-            scales: if scaling.is_some() { own_part(on.rank, scales) } else { scales },
-            scaling,
-        });
-        let part = Arguments { fusions: Fusions { fp8: own_fp8, ..whole.fusions }, ..whole };
-        let results = [
-            Some(all.output).filter(|_| !is_fp8_only),
-            fp8.map(|fp8| fp8.codes),
-            fp8.filter(|fp8| fp8.scaling.is_some()).map(|fp8| fp8.scales),
-        ];
-        // SAFETY: each launch is on this rank's part of a checked tensor, or on the whole of one.
-        unsafe {
-            reduce_scatter::within_node(
-                on,
-                Operands { output: own, ..all },
-                (all.output.bytes / world) as u64,
-            )?;
-            let job = part.job(Operands { input: own, output: own, ..all }, 1, kernels.status);
-            kernels.normalise(&on.queue, job, state)?;
-            for result in results.into_iter().flatten() {
-                all_gather::within_node(on, own_part(on.rank, result), result)?;
-            }
-            match fp8 {
-                Some(_) => {
-                    kernels.poison_if_failed(&on.queue, whole.job(all, 1, kernels.status), state)
-                }
-                None => Ok(()),
-            }
-        }
-    }
-}
-
-fn own_part<'a>(rank: &Rank, whole: Region<'a>) -> Region<'a> {
-    let bytes = whole.bytes / rank.world_size();
-    whole.part(rank.number() * bytes, bytes)
 }
