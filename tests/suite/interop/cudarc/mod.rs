@@ -4,6 +4,8 @@ mod against_nccl;
 mod calls;
 mod example;
 mod failures;
+mod fp8_gemm;
+mod fusions;
 mod graphs;
 mod groups;
 mod programs;
