@@ -422,3 +422,56 @@ fn the_norm_refuses_what_does_not_match_the_input() {
         Folder::new(&input).assert_refuses(&["--norm", "--eps", eps], cause);
     }
 }
+
+#[test]
+fn the_norm_also_writes_fp8_codes_and_scales() {
+    let data = bytemuck::cast_slice::<f32, u8>;
+    // Each value is 4 or -4, so the output is the weights with the row's sign.
+    let input = [[[1.0f32; 256], [-3.0; 256]], [[3.0; 256], [-1.0; 256]]];
+    let mut weight = [[-2.0; 128], [0.5; 128]];
+    (weight[0][5], weight[1][9]) = (448.0, 112.0);
+    let folder = Folder::new(&file_of(&[
+        (
+            "input",
+            Dtype::F32,
+            &[2, 2, 256],
+            bytemuck::cast_slice(input.as_flattened().as_flattened()),
+        ),
+        ("residual", Dtype::F32, &[2, 256], &[0; 2048]),
+        ("weight", Dtype::F32, &[256], data(weight.as_flattened())),
+    ]));
+    let weight = weight.as_flattened();
+    let output = [weight.to_vec(), weight.iter().map(|value| -value).collect()].concat().repeat(2);
+    let residual = [[4.0; 256], [-4.0; 256]].as_flattened().repeat(2);
+    // The second group's 0.5 and 112 become 2 and 448 with a scale of their own.
+    for (scaling, (most, peak), shape, scales) in [
+        ("token", (0x30, 0x6E), &[2, 2][..], [1.0].repeat(4)),
+        ("group", (0x40, 0x7E), &[2, 2, 2], [1.0, 0.25].repeat(4)),
+    ] {
+        let mut row = [[0xC0u8; 128], [most; 128]];
+        (row[0][5], row[1][9]) = (0x7E, peak);
+        let codes =
+            [row, row.map(|group| group.map(|code| code ^ 0x80))].repeat(2).concat().concat();
+        folder.assert_gives(
+            &["--norm", "--eps", "1e-12", "--fp8", scaling],
+            &[
+                ("output", Dtype::F32, &[2, 2, 256], data(&output)),
+                ("residual", Dtype::F32, &[2, 2, 256], data(&residual)),
+                ("codes", Dtype::U8, &[2, 2, 256], &codes),
+                ("scales", Dtype::F32, shape, data(&scales)),
+            ],
+        );
+    }
+}
+
+#[test]
+fn fp8_needs_the_norm_and_rows_of_whole_groups() {
+    let folder = Folder::new(&norm_file((Dtype::F32, &[1, 2]), (Dtype::F32, &[2])));
+    folder.assert_refuses(
+        &["--norm", "--fp8", "group"],
+        "`hidden` is 2, but must be a multiple of 128",
+    );
+    let result =
+        folder.command(["allreduce", "in", "--out", "out", "--fp8", "token"]).output().unwrap();
+    assert!(!result.status.success() && String::from_utf8_lossy(&result.stderr).contains("--norm"));
+}

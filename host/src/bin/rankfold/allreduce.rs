@@ -8,13 +8,16 @@ use rankfold_kernels::protocol::device_comm::MAX_WORLD;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
-use super::choices::{self, AlgorithmChoice, CodecChoice, DeviceChoice, LinkChoice, OpChoice};
+use super::choices::{
+    self, AlgorithmChoice, CodecChoice, DeviceChoice, Fp8Choice, LinkChoice, OpChoice,
+};
 use super::options::TuningOption;
 use super::output::Output;
-use super::tensors::{self, Tensors};
+use super::tensors::{self, Named, Tensors};
 use super::{describe, quality, say};
 use rankfold::{
-    Buffer, Codec, Communicator, Element, F8E4M3, F8E5M2, Number, Op, Reduction, RmsNorm, bf16, f16,
+    Buffer, Codec, Communicator, Element, F8E4M3, F8E5M2, Fp8Scaling, Number, Op, Reduction,
+    RmsNorm, bf16, f16,
 };
 
 #[derive(Args)]
@@ -48,12 +51,16 @@ pub(super) struct Options {
     /// The norm's epsilon
     #[arg(long, requires = "norm", default_value = "1e-5", allow_hyphen_values = true)]
     eps: f32,
+    /// Also write the norm's output in FP8, with a scale for each token or each 128 values: `codes` (E4M3
+    /// as U8, of the output's shape), and `scales` (F32, [ranks, rows] or [ranks, rows, hidden / 128])
+    #[arg(long, value_enum, requires = "norm")]
+    fp8: Option<Fp8Choice>,
     #[command(flatten)]
     tuning: TuningOption,
 }
 
 /// Runs a job in one element type, and returns the named results.
-type Runner = fn(&Job<'_>, &mut [Communicator]) -> Result<Vec<(&'static str, Vec<u8>)>>;
+type Runner = fn(&Job<'_>, &mut [Communicator]) -> Result<Vec<Named>>;
 
 /// The file's tensors, checked.
 struct Job<'a> {
@@ -70,6 +77,7 @@ struct Norm<'a> {
     residual: TensorView<'a>,
     weight: TensorView<'a>,
     epsilon: f32,
+    fp8: Option<Fp8Scaling>,
 }
 
 pub(super) fn run(options: &Options) -> Result<()> {
@@ -84,7 +92,7 @@ pub(super) fn run(options: &Options) -> Result<()> {
     let mut ranks = builder.for_devices(&devices)?;
     let results = (job.runner)(&job, &mut ranks)?;
     let (dtype, shape) = (job.input.dtype(), job.input.shape());
-    output.commit(&tensors::serialize(dtype, shape, &results)?)?;
+    output.commit(&tensors::serialize(&results)?)?;
     let (op, world, place, link) = (job.op, job.world, describe(&devices), ranks[0].link());
     eprintln!(
         "took the {op} of {dtype} {shape:?} over {world} ranks on {place}, through {link} memory"
@@ -125,13 +133,19 @@ impl<'a> Job<'a> {
         let (op, codec) = (Op::from(options.op), options.codec.map(Codec::from));
         let reduction =
             codec.into_iter().fold(op.using(options.algorithm.into()), Reduction::encoded);
-        let norm = options.norm.then(|| Norm::read(file, &input, options.eps)).transpose()?;
+        let norm = options.norm.then(|| Norm::read(file, &input, options)).transpose()?;
         Ok(Self { input, world, op, reduction, codec, norm, runner })
+    }
+
+    /// All ranks' buffers, as a tensor of the input's type and shape.
+    fn result<T: Number>(&self, name: &'static str, buffers: &[Buffer<T>]) -> Result<Named> {
+        let (dtype, shape) = (self.input.dtype(), self.input.shape().to_vec());
+        Ok(Named { name, dtype, shape, bytes: download(buffers)? })
     }
 }
 
 impl<'a> Norm<'a> {
-    fn read(file: &'a Tensors, input: &TensorView<'_>, epsilon: f32) -> Result<Self> {
+    fn read(file: &'a Tensors, input: &TensorView<'_>, options: &Options) -> Result<Self> {
         let &[_, rows, hidden] = input.shape() else {
             bail!(
                 "`input` has shape {:?}, but the norm needs [ranks, rows, hidden]",
@@ -154,15 +168,13 @@ impl<'a> Norm<'a> {
         Ok(Self {
             residual: matching("residual", &[rows, hidden])?,
             weight: matching("weight", &[hidden])?,
-            epsilon,
+            epsilon: options.eps,
+            fp8: options.fp8.map(Into::into),
         })
     }
 }
 
-fn reduce<T: Element + Into<f64>>(
-    job: &Job<'_>,
-    ranks: &mut [Communicator],
-) -> Result<Vec<(&'static str, Vec<u8>)>> {
+fn reduce<T: Element + Into<f64>>(job: &Job<'_>, ranks: &mut [Communicator]) -> Result<Vec<Named>> {
     let (input, reduction) = (tensors::elements::<T>(&job.input), job.reduction);
     let len = input.len() / job.world;
     let of_rank = |rank| &input[rank * len..][..len];
@@ -173,27 +185,51 @@ fn reduce<T: Element + Into<f64>>(
         let exact = all_reduce(job.op.into())?[0].to_vec()?;
         say(quality::table(&input, (job.op, job.world), &exact, codec, &values).trim_end())?;
     }
-    let Some(Norm { residual, weight, epsilon }) = &job.norm else {
-        let values = coded.map_or_else(|| all_reduce(reduction), Ok)?;
-        return Ok(vec![("output", download(&values)?)]);
-    };
-
-    let mut values = upload(ranks, of_rank)?;
-    let [residual, weight] = [residual, weight].map(tensors::elements::<T>);
-    let (mut residuals, weights) = (upload(ranks, |_| &residual)?, upload(ranks, |_| &weight)?);
-    for (rank, comm) in ranks.iter_mut().enumerate() {
-        let norm = RmsNorm::new(weight.len(), &weights[rank], *epsilon);
-        comm.all_reduce_rms_norm(&mut values[rank], &mut residuals[rank], &norm, reduction)?;
+    if let Some(norm) = &job.norm {
+        return reduce_and_normalise(job, norm, upload(ranks, of_rank)?, ranks);
     }
-    Ok(vec![("output", download(&values)?), ("residual", download(&residuals)?)])
+    let values = coded.map_or_else(|| all_reduce(reduction), Ok)?;
+    Ok(vec![job.result("output", &values)?])
 }
 
-fn reduce_plainly<T: Number>(
+fn reduce_and_normalise<T: Element>(
     job: &Job<'_>,
+    Norm { residual, weight, epsilon, fp8 }: &Norm<'_>,
+    mut values: Vec<Buffer<T>>,
     ranks: &mut [Communicator],
-) -> Result<Vec<(&'static str, Vec<u8>)>> {
+) -> Result<Vec<Named>> {
+    let (rows, hidden) = (residual.shape()[0], residual.shape()[1]);
+    let [residual, weight] = [residual, weight].map(tensors::elements::<T>);
+    let (mut residuals, weights) = (upload(ranks, |_| &residual)?, upload(ranks, |_| &weight)?);
+    let (mut codes, mut scales) = (Vec::new(), Vec::new());
+    if let Some(scaling) = fp8 {
+        for queue in ranks.iter().map(Communicator::queue) {
+            queue.load_fusions()?;
+            codes.push(queue.zeros(residual.len())?);
+            scales.push(queue.zeros(scaling.scales_len(rows, hidden))?);
+        }
+    }
+    for (rank, comm) in ranks.iter_mut().enumerate() {
+        let mut norm = RmsNorm::new(hidden, &weights[rank], *epsilon);
+        if let Some(scaling) = *fp8 {
+            norm = norm.fp8(&mut codes[rank], &mut scales[rank], scaling);
+        }
+        comm.all_reduce_rms_norm(&mut values[rank], &mut residuals[rank], &norm, job.reduction)?;
+    }
+
+    let mut results = vec![job.result("output", &values)?, job.result("residual", &residuals)?];
+    if let Some(scaling) = *fp8 {
+        let groups = (scaling != Fp8Scaling::PerToken).then(|| scaling.scales_len(1, hidden));
+        let shape = [job.world, rows].into_iter().chain(groups).collect();
+        results.push(Named { dtype: Dtype::U8, ..job.result("codes", &codes)? });
+        results.push(Named { dtype: Dtype::F32, shape, ..job.result("scales", &scales)? });
+    }
+    Ok(results)
+}
+
+fn reduce_plainly<T: Number>(job: &Job<'_>, ranks: &mut [Communicator]) -> Result<Vec<Named>> {
     let values = all_reduce(ranks, &tensors::elements::<T>(&job.input), job.reduction)?;
-    Ok(vec![("output", download(&values)?)])
+    Ok(vec![job.result("output", &values)?])
 }
 
 /// `input` has an equal part for each rank.

@@ -3,7 +3,9 @@
 use clap::ValueEnum;
 
 use super::spread_over_gpus;
-use rankfold::{Algorithm, Codec, Communicator, CommunicatorBuilder, Device, Link, Op, Result};
+use rankfold::{
+    Algorithm, Codec, Communicator, CommunicatorBuilder, Device, Fp8Scaling, Link, Op, Result,
+};
 
 /// Declares a flag's values, each for the variant of the same name.
 macro_rules! choices {
@@ -39,6 +41,12 @@ pub(super) enum OpChoice {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
+pub(super) enum Fp8Choice {
+    Token,
+    Group,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
 pub(super) enum DeviceChoice {
     Auto,
     Cuda,
@@ -58,6 +66,15 @@ impl From<OpChoice> for Op {
             OpChoice::Product => Self::Product,
             OpChoice::Min => Self::Min,
             OpChoice::Max => Self::Max,
+        }
+    }
+}
+
+impl From<Fp8Choice> for Fp8Scaling {
+    fn from(choice: Fp8Choice) -> Self {
+        match choice {
+            Fp8Choice::Token => Self::PerToken,
+            Fp8Choice::Group => Self::PerGroup { column_major: false, power_of_two: false },
         }
     }
 }

@@ -23,6 +23,14 @@ pub(super) struct Tensors {
     data: Vec<(&'static str, Vec<u8>)>,
 }
 
+/// A tensor to write.
+pub(super) struct Named {
+    pub name: &'static str,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub bytes: Vec<u8>,
+}
+
 impl Tensors {
     /// Reads those of `names` that the file has, and no other tensor's data.
     pub fn read(path: &Path, names: &[&'static str]) -> Result<Self> {
@@ -72,15 +80,10 @@ pub(super) fn elements<T: Number>(tensor: &TensorView<'_>) -> Vec<T> {
     tensor.data().chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned).collect()
 }
 
-/// A file of tensors that have one type and shape.
-pub(super) fn serialize(
-    dtype: Dtype,
-    shape: &[usize],
-    tensors: &[(&str, Vec<u8>)],
-) -> Result<Vec<u8>> {
+pub(super) fn serialize(tensors: &[Named]) -> Result<Vec<u8>> {
     let mut views = Vec::new();
-    for (name, bytes) in tensors {
-        views.push((*name, TensorView::new(dtype, shape.to_vec(), bytes)?));
+    for Named { name, dtype, shape, bytes } in tensors {
+        views.push((*name, TensorView::new(*dtype, shape.clone(), bytes)?));
     }
     Ok(safetensors::serialize(views, None)?)
 }
