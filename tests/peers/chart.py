@@ -53,7 +53,8 @@ def panel(left: int, title: str, gains: dict[Case, float], highest: float) -> li
 def main(paths: list[str]) -> None:
     rows = read(paths)
     ours, theirs = fastest(rows, "rankfold", {"auto"}), fastest(rows, "trtllm", PEER_ALGOS)
-    gains = {case: theirs[case] / time for case, time in ours.items() if case in theirs}
+    cases = [case for case in ours if case in theirs and case[0] in PANELS]
+    gains = {case: theirs[case] / ours[case] for case in cases}
     if {case[0] for case in gains} != set(PANELS):
         sys.exit(f"the files need rankfold's auto rows, and TensorRT-LLM's\n{__doc__}")
     highest = math.ceil(2 * max(gains.values())) / 2

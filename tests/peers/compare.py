@@ -11,12 +11,14 @@ Case = tuple[str, int, int, int]  # op, world, hidden, tokens
 SMALL_TOKENS = 128
 PEER_ALGOS = {"oneshot", "twoshot", "auto"}
 
-# Our algo, the peer that does the same job, and the fewest tokens that are compared.
+# Our algo, the peer that does the same job with its algos, and the fewest tokens that are compared.
 CONTESTS = [
-    ("auto", "trtllm", 1),
-    ("auto", "stateless", 1),
-    ("auto", "nccl", 1),
-    ("zero_copy", "vllm", 32),
+    ("auto", "trtllm", PEER_ALGOS, 1),
+    ("auto", "stateless", PEER_ALGOS, 1),
+    ("auto", "nccl", PEER_ALGOS, 1),
+    ("zero_copy", "vllm", PEER_ALGOS, 32),
+    ("auto", "rankfold", {"unfused"}, 1),
+    ("auto", "rankfold", {"unsharded"}, 1),
 ]
 
 
@@ -62,12 +64,13 @@ def print_table(
 
 def main(paths: list[str]) -> None:
     rows, tables = read(paths), 0
-    for algo, peer, fewest in CONTESTS:
-        ours, theirs = fastest(rows, "rankfold", {algo}), fastest(rows, peer, PEER_ALGOS)
+    for algo, peer, algos, fewest in CONTESTS:
+        ours, theirs = fastest(rows, "rankfold", {algo}), fastest(rows, peer, algos)
+        rival = min(algos) if peer == "rankfold" else peer
         cases = [case for case in ours if case in theirs and case[3] >= fewest]
         for op in sorted({case[0] for case in cases}):
             of_op = [case for case in cases if case[0] == op]
-            print_table(f"{op}: rankfold's {algo} / {peer}", of_op, ours, theirs)
+            print_table(f"{op}: rankfold's {algo} / {rival}", of_op, ours, theirs)
             tables += 1
     if tables == 0:
         sys.exit(f"the files need rankfold's rows, and a peer's for the same cases\n{__doc__}")

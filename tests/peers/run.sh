@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
 # Builds and runs the peer benchmarks on this machine's GPU (Hopper, CUDA 13). Run fetch.sh first.
-# Usage: run.sh OUTPUT_DIR [PART...]    parts: allreduce back_to_back single (the default is all)
+# Usage: run.sh OUTPUT_DIR [PART...]    parts: allreduce fusions back_to_back single (the default is all)
 set -uo pipefail
 [ $# -ge 1 ] || { sed -n 's/^# Usage/usage/p' "$0" >&2; exit 2; }
 mkdir -p "$1" && out=$(cd "$1" && pwd) || exit
 shift
-parts=" ${*:-allreduce back_to_back single} "
+parts=" ${*:-allreduce fusions back_to_back single} "
 cd "$(dirname "$0")" || exit
 [ -d third_party/include ] || { echo "run fetch.sh first" >&2; exit 2; }
 bin=$(mktemp -d)
@@ -29,6 +29,7 @@ peer_flags=(-use_fast_math --expt-relaxed-constexpr -DFLASHINFER_ENABLE_BF16 -It
 if wanted allreduce || wanted back_to_back; then
   build trtllm "${peer_flags[@]}" && build vllm "${peer_flags[@]}" && build floor
 fi
+wanted fusions && build trtllm_fusions "${peer_flags[@]}"
 wanted single && build single_gpu
 for pid in "${builds[@]}"; do wait "$pid" || fail build; done
 note built
@@ -52,16 +53,20 @@ sweep() {
   note "$2 done"
 }
 
-# Writes $1.csv, the best of every peer's trials.
+# Writes $1.csv, the best of the trials of the other arguments, each a PEER:SECONDS.
 all_reduces() {
-  local trials=$out/$1_trials.csv
+  local trials=$out/$1_trials.csv peer
   echo peer,op,algo,dtype,world,tokens,hidden,microseconds,min,max,grid,block,cluster,max_error,status >"$trials"
-  sweep "$trials" floor 30 && sweep "$trials" vllm 90 && sweep "$trials" trtllm 180
+  for peer in "${@:2}"; do sweep "$trials" "${peer%:*}" "${peer#*:}"; done
   python3 summarize.py "$trials" >"$out/$1.csv" || fail "$1 results"
 }
 
-wanted allreduce && all_reduces allreduce
-wanted back_to_back && BACK_TO_BACK=1 all_reduces back_to_back
+plain=(floor:30 vllm:90 trtllm:180)
+behind_producer=()
+wanted allreduce && behind_producer+=("${plain[@]}")
+wanted fusions && behind_producer+=(trtllm_fusions:360)
+[ ${#behind_producer[@]} = 0 ] || all_reduces allreduce "${behind_producer[@]}"
+wanted back_to_back && BACK_TO_BACK=1 all_reduces back_to_back "${plain[@]}"
 
 if wanted single; then
   {

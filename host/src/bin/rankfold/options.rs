@@ -48,6 +48,8 @@ pub(super) enum BenchPart {
     Allreduce,
     /// Ring, tree, integers, the other collectives, and sends
     Collectives,
+    /// The norm with FP8 output, MoE finalize, a first norm or a sharded residual
+    Fusions,
     /// A decoder layer with cuBLAS's GEMMs
     Decoder,
     /// Gradient buckets beside a GEMM

@@ -6,6 +6,7 @@ mod collectives;
 mod cublas;
 mod decoder;
 mod flat;
+mod fusions;
 mod gpt2;
 mod host;
 mod large;
@@ -13,6 +14,7 @@ mod links;
 mod nccl;
 mod overlap;
 mod processes;
+mod producer;
 mod report;
 mod rig;
 mod single;
@@ -60,7 +62,9 @@ pub(crate) fn run(options: &BenchOptions) -> Result<()> {
     let tokens = Vec::from_iter(options.tokens.iter().copied().map(usize::from));
     // A step is one part, or one size of group of a part that has a table for each.
     let steps = |&part| match part {
-        BenchPart::Allreduce | BenchPart::Collectives | BenchPart::Decoder => worlds().len() as u64,
+        BenchPart::Allreduce | BenchPart::Collectives | BenchPart::Fusions | BenchPart::Decoder => {
+            worlds().len() as u64
+        }
         _ => 1,
     };
     let progress = Progress::new(
@@ -90,11 +94,8 @@ pub(crate) fn run(options: &BenchOptions) -> Result<()> {
         host::measure(&builder, &devices, &mut report)?;
     }
     let has_tables = runs(BenchPart::Allreduce) || runs(BenchPart::Collectives);
-    let inputs = cases::Inputs::random(if has_tables || runs(BenchPart::Decoder) {
-        devices.len()
-    } else {
-        2
-    });
+    let needs_all_ranks = has_tables || runs(BenchPart::Fusions) || runs(BenchPart::Decoder);
+    let inputs = cases::Inputs::random(if needs_all_ranks { devices.len() } else { 2 });
     for world in worlds().filter(|_| has_tables) {
         let mut rig = Rig::new(group(world)?, &inputs, nccl)?;
         let title = format!("{world} ranks, {} memory", rig.first_rank().link());
@@ -114,6 +115,10 @@ pub(crate) fn run(options: &BenchOptions) -> Result<()> {
                 collectives::others(&mut rig, &tokens, timing, &mut report)?;
             }
         }
+    }
+    for world in worlds().filter(|_| begins(BenchPart::Fusions)) {
+        report.begin_table(&format!("{world} ranks, the norm's fusions behind a producer"))?;
+        fusions::measure(group(world)?, &inputs, &tokens, &mut report)?;
     }
     match (runs(BenchPart::Decoder) || runs(BenchPart::Overlap)).then(cublas::load) {
         Some(Ok(library)) => {

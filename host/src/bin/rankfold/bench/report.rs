@@ -107,7 +107,7 @@ impl Report {
         let bus_rate = algorithm_rate
             * match op.split('_').next() {
                 Some("broadcast" | "reduce" | "send") => 1.0,
-                Some("allreduce") => 2.0 * (world - 1) as f64 / world as f64,
+                Some("allreduce" | "moe") => 2.0 * (world - 1) as f64 / world as f64,
                 _ => (world - 1) as f64 / world as f64,
             };
         if wrong == 0 {

@@ -4,16 +4,12 @@ use std::borrow::Cow;
 
 use super::cases::{EPSILON, Expected, Inputs, MAX_LEN, SHIFT, count_different, count_far};
 use super::nccl::{self, Collective};
+use super::producer::Producer;
 use super::stopwatch::{REPLAYS, Stopwatch};
 use rankfold::internal::rules::Rules;
 use rankfold::internal::timing::nccl::Nccl;
-use rankfold::internal::{cast, cast_mut, load, multiprocessors, rules_of};
-use rankfold::{
-    Buffer, Communicator, Function, Graph, Link, Op, Reduction, Result, RmsNorm, Shape, bf16,
-};
-use rankfold_kernels::Global;
-use rankfold_kernels::local::timing::Producer;
-use rankfold_kernels::span::Span;
+use rankfold::internal::{cast, cast_mut, rules_of};
+use rankfold::{Buffer, Communicator, Graph, Link, Op, Reduction, Result, RmsNorm, bf16};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Call {
@@ -63,9 +59,7 @@ pub(super) struct Rig<'a> {
 
 struct Rank {
     comm: Communicator,
-    producer: Function<Span>,
-    /// Eight for each multiprocessor that falls to this rank.
-    max_producer_blocks: u32,
+    producer: Producer,
     /// Input and output: ordinary, then registered.
     buffers: [(Buffer<bf16>, Buffer<bf16>); 2],
     residual: Buffer<bf16>,
@@ -81,10 +75,8 @@ impl<'a> Rig<'a> {
             let (queue, values) = (comm.queue(), &inputs.ranks[comm.rank()]);
             let mut registered = comm.registered_zeros(values.len())?;
             registered.write(values)?;
-            let sharing = queues.iter().filter(|other| other.device() == queue.device()).count();
             Ok(Rank {
-                producer: load::<Producer>(queue.device())?,
-                max_producer_blocks: 8 * multiprocessors(queue.device()) / sharing as u32,
+                producer: Producer::new(queue, &queues)?,
                 buffers: [
                     (queue.upload(values)?, queue.zeros(MAX_LEN)?),
                     (registered, comm.registered_zeros(MAX_LEN)?),
@@ -124,11 +116,7 @@ impl<'a> Rig<'a> {
     /// last call got wrong.
     pub fn measure(&mut self, case: Case) -> Result<(Vec<f64>, usize)> {
         let len = case.tokens * case.hidden;
-        let all = (len * self.ranks.len()).max(1);
-        let calls = match self.first_rank().link() {
-            Link::Peer => 2 * ((64 << 20) / all).clamp(5, 100),
-            _ => 2 * ((1 << 20) / all).clamp(1, 100),
-        };
+        let calls = calls_in_graph(self.first_rank().link(), len * self.ranks.len());
         let nccl = self.nccl.as_ref();
         if let (Call::Nccl(_), Some(group)) = (case.call, nccl) {
             group.warm_up(|rank| self.ranks[rank].enqueue(case, 0, nccl))?;
@@ -206,6 +194,14 @@ impl<'a> Rig<'a> {
     }
 }
 
+/// An even number, for calls with `len` values on all ranks together.
+pub(super) fn calls_in_graph(link: Link, len: usize) -> usize {
+    match link {
+        Link::Peer => 2 * ((64 << 20) / len.max(1)).clamp(5, 100),
+        _ => 2 * ((1 << 20) / len.max(1)).clamp(1, 100),
+    }
+}
+
 impl Call {
     /// The call of ours that gives the same.
     fn ours(self) -> Self {
@@ -239,15 +235,12 @@ impl Rank {
 
     fn produce(&self, Case { call, tokens, hidden, timing }: Case, shift: usize) -> Result<()> {
         let parts = if call.ours() == Call::AllGather { self.comm.world_size() } else { 1 };
-        let len = tokens * hidden / parts;
-        let grid = (len.div_ceil(1024) as u32).min(self.max_producer_blocks);
-        if timing == Timing::BackToBack || grid == 0 {
+        if timing == Timing::BackToBack {
             return Ok(());
         }
-        let start = Global::new(self.buffers[call.buffers()].0.address() + 2 * shift as u64);
-        let input = Span { start, bytes: 2 * len as u64 };
+        let input = self.buffers[call.buffers()].0.address() + 2 * shift as u64;
         // SAFETY: the input is whole packs of a buffer that outlives the graph.
-        unsafe { self.comm.queue().launch(&self.producer, Shape::new(grid, 128), &input) }
+        unsafe { self.producer.enqueue(input, tokens * hidden / parts) }
     }
 
     fn enqueue(&mut self, case: Case, shift: usize, nccl: Option<&nccl::Group>) -> Result<()> {
