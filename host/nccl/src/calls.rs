@@ -7,7 +7,7 @@ use rankfold::raw::{self, DataType, Factor, Message};
 use rankfold::{Communicator, Op, c_interface};
 
 use crate::communicator::{Comm, Handle};
-use crate::group::run_grouped;
+use crate::group::{self, run_grouped};
 use crate::result::{Code, Failure, Out, Result, run};
 use crate::{lock, platform};
 
@@ -173,6 +173,7 @@ fn enqueue(
     run_grouped(function, || {
         let (comm, data_type) = (comm.get()?, checked_type(data_type)?);
         comm.expect_usable()?;
+        group::enlist(&comm);
         let stream = platform::stream(comm.ordinal, stream)?;
         call(Target { comm: &comm, stream, data_type }).map(|()| Code::Success)
     })

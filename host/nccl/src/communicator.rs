@@ -160,13 +160,23 @@ impl Comm {
         Ok(outcome?)
     }
 
+    /// Whether a call of a live communicator on its GPU has failed. That holds its stream,
+    /// and so whatever is behind it, until it is aborted.
+    pub fn may_be_held_up(&self) -> bool {
+        let has_failed =
+            |comm: &Self| comm.rank.rank_and_world().is_ok() && comm.rank.check().is_err();
+        let live = LIVE.read().unwrap_or_else(PoisonError::into_inner);
+        live.values().any(|other| other.ordinal == self.ordinal && has_failed(other))
+    }
+
     fn try_to_finalize(&self) -> Option<&Result> {
         // Idle comes first, so that the status covers every call.
         let outcome = match (self.rank.is_idle(), self.rank.check()) {
-            (false, Ok(())) => return None,
+            (Ok(false), Ok(())) => return None,
+            (Err(error), Ok(())) => Err(error),
             // NCCL's root does not wait for the others to receive a small broadcast, so a program can end
             // without a matching call there. PyTorch's does when it finds that the models differ.
-            (false, Err(Error::RankLost { .. })) if self.rank.only_broadcasts_remain() => {
+            (Ok(false), Err(Error::RankLost { .. })) if self.rank.only_broadcasts_remain() => {
                 return Some(self.finalized.get_or_init(|| {
                     self.rank.abort();
                     Ok(())

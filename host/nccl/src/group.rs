@@ -24,6 +24,8 @@ struct Group {
     /// The first of its calls that was refused, after which it makes none.
     failure: Option<Failure>,
     set_ups: Vec<SetUp>,
+    /// Those that it has calls of.
+    comms: Vec<Arc<Comm>>,
 }
 
 thread_local! {
@@ -54,6 +56,17 @@ pub fn is_open() -> bool {
     GROUP.try_with(|group| group.borrow().depth > 0).unwrap_or(false)
 }
 
+/// Notes a call of `comm`, whose failure the end of any open group may report.
+#[inline]
+pub fn enlist(comm: &Arc<Comm>) {
+    let _ = GROUP.try_with(|group| {
+        let Group { depth, comms, .. } = &mut *group.borrow_mut();
+        if *depth > 0 && !comms.iter().any(|known| Arc::ptr_eq(known, comm)) {
+            comms.push(Arc::clone(comm));
+        }
+    });
+}
+
 /// Runs the body of a `function` that can be part of a group.
 #[inline]
 pub fn run_grouped(function: &str, body: impl FnOnce() -> Result<Code>) -> Code {
@@ -82,9 +95,13 @@ fn end(refusal: Option<Failure>) -> Result<Code> {
         group.failure = group.failure.take().or(refusal);
         Ok::<_, Failure>((group.depth == 0).then(|| std::mem::take(group)))
     })?;
-    let Some(Group { failure, set_ups, .. }) = ended else { return Ok(Code::Success) };
+    let Some(Group { failure, set_ups, comms, .. }) = ended else { return Ok(Code::Success) };
     match failure.map_or_else(|| without_panic(|| run_together(set_ups)), Err) {
-        Ok(code) => Ok(c_interface::end_group().map(|()| code)?),
+        Ok(code) => {
+            let outcome = c_interface::end_group();
+            comms.iter().for_each(|comm| _ = comm.report(outcome.clone()));
+            Ok(outcome.map(|()| code)?)
+        }
         Err(failure) => {
             c_interface::discard_group();
             Err(failure)

@@ -225,7 +225,9 @@ fn settle(comm: &Comm) -> Result<Code> {
 }
 
 fn abort(comm: &Comm) {
-    wait_until(ABORT_GRACE, || comm.rank.is_idle() || comm.rank.check().is_err());
+    let is_busy = || matches!(comm.rank.is_idle(), Ok(false));
+    let need_not_wait = || !is_busy() || comm.may_be_held_up();
+    wait_until(ABORT_GRACE, || need_not_wait() || comm.rank.check().is_err());
     let is_news = !comm.has_reported.load(SeqCst)
         && !comm.is_finalizing.load(SeqCst)
         && comm.rank.rank_and_world().is_ok();
@@ -235,10 +237,10 @@ fn abort(comm: &Comm) {
             "rankfold: a communicator was aborted after a call had failed: {error}"
         );
     }
-    if !comm.rank.is_idle() || !comm.is_finalizing.load(SeqCst) {
+    if is_busy() || !comm.is_finalizing.load(SeqCst) {
         comm.rank.abort();
     }
-    wait_until(ABORT_WAIT, || comm.rank.is_idle());
+    wait_until(ABORT_WAIT, need_not_wait);
 }
 
 fn wait_until(patience: Duration, has_ended: impl Fn() -> bool) {

@@ -16,6 +16,10 @@ const TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 /// For a watchdog to see a failure and abort.
 const TRAP_DELAY: Duration = Duration::from_secs(10);
 
+/// These callers have calls of several communicators in flight, beside kernels of their own. A call's blocks
+/// must all be resident, so each takes about as few as NCCL's does.
+const MAX_BLOCKS: usize = 24;
+
 const MAGIC: c_uint = 0xCAFE_BEEF;
 const UNSET: c_int = c_int::MIN;
 
@@ -58,9 +62,10 @@ impl Settings {
         let blocks = parse("RANKFOLD_MAX_BLOCKS", "a number from 1 on", |text| {
             text.parse().ok().filter(|&count| count > 0)
         })?;
-        if let Some(blocks) = blocks.or(max_blocks) {
-            builder = builder.max_blocks(blocks);
-        }
+        builder = match blocks.or(max_blocks) {
+            Some(blocks) => builder.max_blocks(blocks),
+            None => c_interface::with_max_blocks_apart(builder, MAX_BLOCKS),
+        };
         if let Some(bytes) =
             parse("RANKFOLD_WORKSPACE", "a size in bytes, such as 65536, 512KiB or 64MiB", bytes)?
         {

@@ -137,9 +137,10 @@ impl Rank {
         self.shared.joined()?.status.check()
     }
 
-    /// Whether its calls have ended. It never waits.
-    pub fn is_idle(&self) -> bool {
-        self.shared.joined().map_or(true, |joined| joined.activity.is_idle())
+    /// Whether its calls have ended. It never waits, and fails if the CUDA context has.
+    pub fn is_idle(&self) -> Result<bool> {
+        let order = self.shared.joined().ok().and_then(|joined| joined.activity.order.as_ref());
+        order.map_or(Ok(true), |order| order.query())
     }
 
     /// See [`crate::AbortHandle::abort`].
@@ -151,7 +152,8 @@ impl Rank {
 impl Memory {
     pub fn new(device: &Device, bytes: usize) -> Result<Self> {
         let queue = Queue::new(device)?;
-        let bytes = Allocation::exported_bytes::<u8>(&queue, bytes)?;
+        // It refuses sizes that cannot be rounded up.
+        Allocation::exported_bytes::<u8>(&queue, bytes)?;
         let (file, _) = queue.stream().export(Link::Peer, bytes)?;
         queue.stream().import(Link::Peer, file.as_fd(), bytes).map(Self)
     }
@@ -159,6 +161,11 @@ impl Memory {
     pub fn address(&self) -> u64 {
         self.0.address()
     }
+}
+
+/// As [`CommunicatorBuilder::max_blocks`], if each rank has a GPU of its own.
+pub fn with_max_blocks_apart(builder: CommunicatorBuilder, blocks: usize) -> CommunicatorBuilder {
+    builder.max_blocks_apart(blocks)
 }
 
 /// Opens this thread's outermost group.

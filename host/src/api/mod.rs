@@ -13,7 +13,7 @@ pub(crate) mod cust;
 mod environment;
 #[cfg(any(test, feature = "cudarc", feature = "c-interface"))]
 #[cfg_attr(
-    not(all(feature = "cudarc", feature = "c-interface")),
+    not(all(any(test, feature = "cudarc"), feature = "c-interface")),
     expect(dead_code, reason = "each of its users needs only some")
 )]
 mod grouped;

@@ -2,8 +2,10 @@
 //!
 //! Each group of steps is a launch of one thread, which moves bytes over Unix sockets. Like NCCL, it
 //! compares nothing, waits for as long as a peer stays away, and sends wrong bytes once it is
-//! aborted. Unlike NCCL, it reduces in rank order.
+//! aborted. The first step from one rank to another holds the host until both have come. Unlike NCCL, it
+//! reduces in rank order, and all messages of a group progress together.
 
+use std::collections::HashSet;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
@@ -39,6 +41,14 @@ struct Sockets {
     from: Vec<UnixStream>,
     is_broken: AtomicBool,
     is_aborted: AtomicBool,
+}
+
+struct EmulatedComm {
+    sockets: Arc<Sockets>,
+    /// Each is a peer, and whether this rank sends to it or receives from it.
+    connected: HashSet<(usize, bool)>,
+    connecting: Vec<(usize, bool)>,
+    steps: Arc<[Step]>,
 }
 
 #[derive(Clone)]
@@ -79,30 +89,59 @@ impl Network for EmulatedNetwork {
             let from = from.into_iter().map(|(_, socket)| socket).collect();
             Ok(Sockets { rank, to, from, is_broken: false.into(), is_aborted: false.into() })
         };
-        Ok(Box::new(Arc::new(connect().map_err(failed)?)))
+        let (sockets, connected) = (Arc::new(connect().map_err(failed)?), HashSet::new());
+        Ok(Box::new(EmulatedComm { sockets, connected, connecting: Vec::new(), steps: [].into() }))
     }
 }
 
-impl NetworkComm for Arc<Sockets> {
-    unsafe fn enqueue(
+impl NetworkComm for EmulatedComm {
+    unsafe fn begin_enqueue(&mut self, _: &dyn Stream, steps: &[Step]) -> Result<(), NcclFailure> {
+        let rank = self.sockets.rank;
+        for (peer, sends) in
+            (0..self.sockets.to.len()).flat_map(|peer| [(peer, true), (peer, false)])
+        {
+            let (sender, receiver) = if sends { (rank, peer) } else { (peer, rank) };
+            let is_used = steps.iter().any(|step| step.wire_bytes(sender, receiver, sends) > 0);
+            if is_used && self.connected.insert((peer, sends)) {
+                self.sockets
+                    .of(peer, sends)
+                    .write_all(&[0])
+                    .map_err(|_| NcclFailure::Code(REMOTE_ERROR))?;
+                self.connecting.push((peer, sends));
+            }
+        }
+        self.steps = steps.into();
+        Ok(())
+    }
+
+    fn finish_enqueue(
         &mut self,
         stream: &dyn Stream,
-        steps: &[Step],
-        _: &dyn Fn() -> bool,
+        gives_up: &dyn Fn() -> bool,
     ) -> Result<(), NcclFailure> {
-        // SAFETY: the caller vouches for the memory.
-        unsafe { stream.launch(&Group(Arc::clone(self), steps.into()), Shape::new(1, 1)) }
+        for (peer, sends) in self.connecting.drain(..) {
+            let gives_up = || {
+                // Asking lets the emulator run this rank's earlier work, as a GPU does meanwhile.
+                stream.is_idle();
+                gives_up()
+            };
+            retry(|| self.sockets.of(peer, sends).read_exact(&mut [0]), &gives_up)
+                .map_err(|_| NcclFailure::GaveUp)?;
+        }
+        let group = Group(Arc::clone(&self.sockets), Arc::clone(&self.steps));
+        // SAFETY: the caller of `begin_enqueue` has vouched for the memory.
+        unsafe { stream.launch(&group, Shape::new(1, 1)) }
             .map_err(|_| NcclFailure::Code(INTERNAL_ERROR))
     }
 
     fn async_error(&self) -> Option<NcclFailure> {
-        self.is_broken.load(Relaxed).then_some(NcclFailure::Code(REMOTE_ERROR))
+        self.sockets.is_broken.load(Relaxed).then_some(NcclFailure::Code(REMOTE_ERROR))
     }
 
     fn close(self: Box<Self>, _: &dyn Fn() -> bool) {}
 
     fn abort(self: Box<Self>) {
-        self.is_aborted.store(true, Relaxed);
+        self.sockets.is_aborted.store(true, Relaxed);
     }
 }
 
@@ -145,6 +184,10 @@ impl Group {
 }
 
 impl Sockets {
+    fn of(&self, peer: usize, sends: bool) -> &UnixStream {
+        if sends { &self.to[peer] } else { &self.from[peer] }
+    }
+
     /// Whether it has ended without an abort.
     fn exchange(&self, t: Thread<'_>, outgoing: &[Vec<u8>], incoming: &mut [Vec<u8>]) -> bool {
         let mut unsent = Vec::from_iter(outgoing.iter().map(Vec::as_slice));

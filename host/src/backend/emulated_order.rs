@@ -51,6 +51,11 @@ impl CallOrder for EmulatedOrder {
         self.latest().load(Relaxed)
     }
 
+    #[cfg(feature = "c-interface")]
+    fn query(&self) -> Result<bool> {
+        Ok(self.is_idle())
+    }
+
     fn has_graphs(&self) -> bool {
         false
     }

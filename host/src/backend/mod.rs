@@ -223,6 +223,10 @@ pub(crate) trait CallOrder: Send + Sync {
     fn wait(&self) -> Result<()>;
     /// Never waits, and is false when unsure.
     fn is_idle(&self) -> bool;
+    /// Whether the calls that have been enqueued in full have ended. It never waits, and fails if the
+    /// context has.
+    #[cfg(feature = "c-interface")]
+    fn query(&self) -> Result<bool>;
     fn has_graphs(&self) -> bool;
 }
 

@@ -71,15 +71,22 @@ pub(crate) trait Network {
 
 /// One rank of an NCCL communicator. It is leaked unless it is closed or aborted.
 pub(crate) trait NetworkComm: Send {
-    /// Enqueues the steps as one group, unless it `gives_up` first.
+    /// Begins to enqueue the steps as one group. That first connects to any peer that they are the first to
+    /// use, which waits for the peer's own call.
     ///
     /// # Safety
     /// Their memory is live whenever they run, no call has failed, and the stream has passed
-    /// [`check_stream`].
-    unsafe fn enqueue(
+    /// [`check_stream`]. The next call is [`finish_enqueue`](Self::finish_enqueue) for the same stream, or
+    /// an abort.
+    unsafe fn begin_enqueue(
         &mut self,
         stream: &dyn Stream,
         steps: &[Step],
+    ) -> Result<(), NcclFailure>;
+    /// Waits until the steps are on the stream, unless it `gives_up` first.
+    fn finish_enqueue(
+        &mut self,
+        stream: &dyn Stream,
         gives_up: &dyn Fn() -> bool,
     ) -> Result<(), NcclFailure>;
     /// An error that NCCL's own threads have met.

@@ -33,6 +33,8 @@ pub struct CommunicatorBuilder {
     pub(super) dependent_launch: bool,
     pub(super) multicast: bool,
     pub(super) max_blocks: usize,
+    /// A further limit, which holds only if each rank has a GPU of its own.
+    pub(super) max_blocks_apart: usize,
     pub(super) trap_on_failure: bool,
     pub(super) trap_delay: Duration,
     pub(super) link: Option<Link>,
@@ -53,6 +55,7 @@ impl Default for CommunicatorBuilder {
             join_timeout: Duration::from_secs(300),
             multicast: false,
             max_blocks: usize::MAX,
+            max_blocks_apart: usize::MAX,
             trap_on_failure: true,
             trap_delay: Duration::ZERO,
             link: None,
@@ -127,6 +130,11 @@ impl CommunicatorBuilder {
     /// limit unless it is set.
     pub fn max_blocks(self, max_blocks: usize) -> Self {
         Self { max_blocks, ..self }
+    }
+
+    #[cfg(feature = "c-interface")]
+    pub(crate) fn max_blocks_apart(self, max_blocks_apart: usize) -> Self {
+        Self { max_blocks_apart, ..self }
     }
 
     /// Whether to put the workspaces behind a multicast address, with which one store of a small call

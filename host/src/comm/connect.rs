@@ -205,13 +205,14 @@ impl Setup<'_> {
 
     fn attempt(&self, attempt: Attempt, sites: &Sites) -> Result<Vec<Communicator>, StepError> {
         let (builder, world, placements) = (self.builder, self.world, &sites.placements);
+        let limit = if sites.are_apart { builder.max_blocks_apart } else { usize::MAX };
         let topology = Topology {
             world: world as u32,
             layout: Layout::new(builder.workspace_bytes_for(world), world),
             max_ranks_per_gpu: placements[0].max_ranks_per_gpu as u32,
             link: attempt.link(),
             is_pcie: sites.is_pcie && attempt != Attempt::Host,
-            max_blocks: builder.max_blocks.try_into().unwrap_or(u32::MAX),
+            max_blocks: builder.max_blocks.min(limit).try_into().unwrap_or(u32::MAX),
         };
         let dependent_launch = self.has_dependent_launch(attempt);
         let load = |(queue, &placement): (&Queue, &Placement)| {

@@ -36,16 +36,65 @@ CASE(a_watchdog_that_aborts_keeps_the_context) { in_processes(3, outlive_a_peer)
 
 static void disagree(int rank) {
     setenv("RANKFOLD_TRAP_DELAY", "0.2", 1);
-    ncclComm_t comm = join(rank, 2);
+    ncclComm_t comm = join(rank, 2), bystander = join(rank, 2);
     int *values = upload(INTS(1, 2));
     OK(ncclAllReduce(values, values, 1 + rank, ncclInt32, ncclSum, comm, NULL));
     /* Nor does an end whose result nobody reads hide it. */
     if (rank == 1) FAILS(ncclCommDestroy(comm), ncclInvalidUsage, "length");
     CHECK(!synchronize(NULL));
     if (rank == 0) FAILS(poll_state(comm, true), ncclInvalidUsage, "length");
+    /* The trap has ended a real context, and an end must not wait for that. */
+    ncclResult_t code = ncclCommDestroy(bystander);
+    CHECK(code == ncclSuccess || code == ncclUnhandledCudaError);
 }
 
 CASE(a_caller_that_never_polls_sees_its_own_wait_fail) { in_processes(2, disagree); }
+
+static void *wait_for_stream(void *rank) {
+    use_gpu((int)(size_t)rank);
+    CHECK(synchronize(NULL));
+    return NULL;
+}
+
+/* Its wait must succeed. The emulator runs only while a thread waits. */
+static pthread_t start_waiter(int rank) {
+    pthread_t thread;
+    CHECK(pthread_create(&thread, NULL, wait_for_stream, (void *)(size_t)rank) == 0);
+    return thread;
+}
+
+static void learn_from_a_group(int rank) {
+    ncclComm_t comm = join(rank, 2);
+    int *values = upload(INTS(1, 2));
+    OK(ncclAllReduce(values, values, 1 + rank, ncclInt32, ncclSum, comm, NULL));
+    pthread_t waiter = start_waiter(rank);
+    ncclResult_t code = ncclSuccess;
+    for (int call = 0; call < 100 && code == ncclSuccess; call++) {
+        OK(ncclGroupStart());
+        OK(ncclAllReduce(values, values, 1 + rank, ncclInt32, ncclSum, comm, NULL));
+        code = ncclGroupEnd();
+        usleep(200000);
+    }
+    CHECK(code == ncclInvalidUsage);
+    OK(ncclCommDestroy(comm));
+    CHECK(pthread_join(waiter, NULL) == 0);
+}
+
+CASE(a_failure_that_a_group_reports_lets_a_destroy_keep_the_context) { in_processes(2, learn_from_a_group); }
+
+static void abort_the_failed_one_last(int rank) {
+    setenv("RANKFOLD_TRAP_DELAY", "4", 1);
+    ncclComm_t comms[3];
+    for (int at = 0; at < 3; at++) comms[at] = join(rank, 2);
+    int *values = upload(INTS(1, 2));
+    for (int at = 0; at < 3; at++) OK(ncclAllReduce(values, values, 1 + rank, ncclInt32, ncclSum, comms[at], NULL));
+    pthread_t waiter = start_waiter(rank);
+    FAILS(poll_state(comms[0], true), ncclInvalidUsage, "length");
+    for (int at = 2; at >= 0; at--) OK(ncclCommAbort(comms[at]));
+    CHECK(pthread_join(waiter, NULL) == 0);
+}
+
+CASE(aborts_of_calls_behind_a_failed_one_do_not_wait_for_its_trap) { in_processes(2, abort_the_failed_one_last); }
 
 static void stay_away(int rank) {
     ncclComm_t patient = join(rank, 2);

@@ -200,12 +200,12 @@ impl CallOrder for OrderOfCalls {
                 has_moved | (mem::replace(&mut entry.stream, stream.addr()) != stream.addr());
             return if has_moved { self.follow_in_graph(entry, &capture) } else { Ok(()) };
         }
-        self.is_behind.store(true, Release);
         if has_moved || may_be_new || !graphs.is_empty() {
             // SAFETY: both handles are valid.
             unsafe { call!(self.gpu.driver, cuStreamWaitEvent(stream, self.event.0, 0))? };
             graphs.retain(CapturedGraph::is_alive);
         }
+        self.is_behind.store(true, Release);
         Ok(())
     }
 
@@ -233,6 +233,16 @@ impl CallOrder for OrderOfCalls {
         // SAFETY: the event is valid.
         let has_ended = || unsafe { self.gpu.driver.cuEventQuery(self.event.0) == 0 };
         !self.is_behind.load(Acquire) && self.gpu.beside_any_capture(has_ended)
+    }
+
+    #[cfg(feature = "c-interface")]
+    fn query(&self) -> Result<bool> {
+        // SAFETY: the event is valid.
+        match self.gpu.beside_any_capture(|| unsafe { self.gpu.driver.cuEventQuery(self.event.0) })
+        {
+            super::bindings::CUDA_ERROR_NOT_READY => Ok(false),
+            code => self.gpu.driver.check("cuEventQuery", code).map(|()| true),
+        }
     }
 
     fn has_graphs(&self) -> bool {

@@ -47,7 +47,8 @@ impl NetworkAllGather {
         );
         // SAFETY: the buffer is freed in the queue's order, and a communicator that has failed is gone.
         let enqueue = |comm: &mut Box<dyn NetworkComm>| unsafe {
-            comm.enqueue(self.queue.stream(), &[step], &gives_up)
+            comm.begin_enqueue(self.queue.stream(), &[step])?;
+            comm.finish_enqueue(self.queue.stream(), &gives_up)
         };
         let enqueued = lock(&self.comm).as_mut().map_or(Err(NcclFailure::GaveUp), enqueue);
         let (waiting, has_ended) = mpsc::channel::<()>();

@@ -4,7 +4,7 @@
 //! as a second group of the same shape, on another communicator and stream. Within one group, an
 //! envelope would hold up the messages behind it: a rank that sends and receives at once would wait for
 //! the envelope of a reply, before it sends what the reply is to. Side by side, both groups end
-//! whenever the first could end alone.
+//! whenever the first could end alone, if no message is empty and the GPU runs both at once.
 
 use rankfold_kernels::collective::envelope::{
     self, Args, BATCH, BLOCK, Compare, ENVELOPE_BYTES, Poison, SHARED_BYTES, Verify, Write,
@@ -95,12 +95,12 @@ impl InterNode {
             count()?;
             side.stream().follow(queue.stream())?;
             // The comparison comes last, since it could hold up a hardware queue that both streams share.
-            let moved =
-                (self.watchdog.enqueue(Scope::Envelopes, side.stream(), &envelopes, timeout))
-                    .and_then(|()| {
-                        self.watchdog.enqueue(Scope::World, queue.stream(), &data, timeout)
-                    })
-                    .and_then(|()| launch(&side, compare, comm, receives, warp::SIZE));
+            let groups = [
+                (Scope::Envelopes, side.stream(), &envelopes[..]),
+                (Scope::World, queue.stream(), &data),
+            ];
+            let moved = (self.watchdog.enqueue(&groups, timeout))
+                .and_then(|()| launch(&side, compare, comm, receives, warp::SIZE));
             queue.stream().follow(side.stream())?;
             count()?;
             launch(queue, verify, comm, receives, BLOCK)?;

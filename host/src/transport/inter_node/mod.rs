@@ -186,9 +186,9 @@ impl InterNode {
         // SAFETY: the group keeps our own memory, and the caller vouches for the rest.
         unsafe {
             queue.launch(&self.enter, Shape::new(1, 1), args)?;
-            self.watchdog.enqueue(scope, stream, steps, timeout)?;
+            self.watchdog.enqueue(&[(scope, stream, steps)], timeout)?;
             queue.launch(&self.report, Shape::new(1, 1), args)?;
-            self.watchdog.enqueue(scope, stream, &[combine_reports], timeout)?;
+            self.watchdog.enqueue(&[(scope, stream, &[combine_reports])], timeout)?;
             queue.launch(&self.leave, Shape::new(1, 1), args)
         }
     }

@@ -42,8 +42,10 @@ pub(super) struct Watchdog {
 }
 
 struct Watched {
-    /// Empty once they have been aborted, which is only after the status has failed.
+    /// Empty once they have been aborted, which is only after the status has failed. An enqueue holds
+    /// them while it waits for a peer to connect.
     comms: Mutex<Comms>,
+    has_rail: bool,
     activity: Arc<Activity>,
     status: Arc<Status>,
     /// For each scope. It is odd while a step runs on the device.
@@ -92,6 +94,7 @@ impl Watchdog {
         timeouts: Timeouts,
     ) -> Result<Self> {
         let watched = Arc::new(Watched {
+            has_rail: comms.rail.is_some(),
             comms: Mutex::new(comms),
             activity: Arc::clone(&workspace.activity),
             status: Arc::clone(&workspace.status),
@@ -126,25 +129,29 @@ impl Watchdog {
         *lock(&self.watched.timeouts) = timeouts;
     }
 
-    /// NCCL may wait for up to `timeout` in this, to connect.
+    /// Enqueues a group of steps for each of some different scopes. NCCL may wait for up to `timeout` in
+    /// this, to connect. All groups connect at once, since a peer may need one before it comes to another.
     ///
     /// # Safety
-    /// The steps' memory is live whenever they run, and the stream is one of the rank's.
+    /// The steps' memory is live whenever they run, and the streams are the rank's.
     pub unsafe fn enqueue(
         &self,
-        scope: Scope,
-        stream: &dyn Stream,
-        steps: &[Step],
+        groups: &[(Scope, &dyn Stream, &[Step])],
         timeout: Duration,
     ) -> Result<()> {
         let Watched { comms, status, .. } = &*self.watched;
         let (mut comms, start) = (lock(comms), Instant::now());
+        status.check()?;
         let gives_up = || status.has_failed() || start.elapsed() > timeout;
-        // SAFETY: the caller vouches for the memory, and a failure would be in the status.
-        let enqueue =
-            |comm: &mut Box<dyn NetworkComm>| unsafe { comm.enqueue(stream, steps, &gives_up) };
-        let comm = comms.of(scope).filter(|_| !status.has_failed() && !steps.is_empty());
-        if let Some(Err(failure)) = comm.map(enqueue) {
+        let groups = || groups.iter().filter(|(.., steps)| !steps.is_empty());
+        let begun = groups().try_for_each(|&(scope, stream, steps)| {
+            // SAFETY: the caller vouches for the memory. Each is finished below, or else aborted.
+            comms.of(scope).map_or(Ok(()), |comm| unsafe { comm.begin_enqueue(stream, steps) })
+        });
+        let finish = |&(scope, stream, _): &(Scope, &dyn Stream, _)| {
+            comms.of(scope).map_or(Ok(()), |comm| comm.finish_enqueue(stream, &gives_up))
+        };
+        if let Err(failure) = begun.and_then(|()| groups().try_for_each(finish)) {
             status.fail(cause(failure, timeout != self.timeouts().collective));
             drop(comms);
             // A thread of NCCL's could still launch, behind a free of the caller's. An abort begins
@@ -207,11 +214,12 @@ impl Watched {
         since: Instant,
         loss: Option<(u32, Instant)>,
     ) -> Option<u32> {
-        let (Timeouts { collective, point_to_point }, mut comms) =
-            (*lock(&self.timeouts), lock(&self.comms));
+        let Timeouts { collective, point_to_point } = *lock(&self.timeouts);
+        // An enqueue that holds them sees its own errors, and must not hold up a deadline.
+        let mut comms = self.comms.try_lock().ok();
         let is_message = scope == Scope::Envelopes;
-        let is_of_all = scope == Scope::World || (scope == Scope::Rail && comms.rail.is_none());
-        let mut broken = |scope| comms.of(scope).and_then(|comm| comm.async_error());
+        let is_of_all = scope == Scope::World || (scope == Scope::Rail && !self.has_rail);
+        let mut broken = |scope| comms.as_mut()?.of(scope)?.async_error();
         let failure = match scope {
             Scope::Rail => broken(scope),
             _ => broken(Scope::World).or(broken(Scope::Envelopes)),

@@ -41,6 +41,35 @@ on_both! {
         });
     }
 
+    /// Rank 0 cannot connect to rank 2 before its message has gone round.
+    fn the_first_messages_may_go_round_a_ring(backend) {
+        placed("abc").run(|me| {
+            let comm = &mut join(&patient(), backend, me).unwrap();
+            let mut values = comm.queue().zeros::<u32>(9).unwrap();
+            if me.rank == 0 {
+                let own = comm.queue().upload(&numbered(1, 9)).unwrap();
+                comm.group().send(&own, 1).recv(&mut values, 2).end().unwrap();
+            } else {
+                comm.recv(&mut values, me.rank - 1).unwrap();
+                comm.send(&values, (me.rank + 1) % 3).unwrap();
+            }
+            assert_eq!(values.to_vec().unwrap(), numbered(1, 9));
+            me.barrier();
+        });
+    }
+
+    fn a_first_receive_from_a_peer_that_stays_away_ends_at_its_deadline(backend) {
+        placed("ab").run(|me| {
+            let comm = &mut join(&patient().point_to_point_timeout(Duration::from_secs(1)), backend, me).unwrap();
+            if me.rank == 1 {
+                let mut values = comm.queue().zeros::<u32>(9).unwrap();
+                let outcome = comm.recv(&mut values, 0).and_then(|()| comm.queue().synchronize());
+                assert!(assert_error!(outcome, Error::OtherMachine { rank: 1, .. }).contains("within 1s"));
+            }
+            me.barrier();
+        });
+    }
+
     fn two_ranks_exchange_many_messages_while_the_others_wait_in_a_collective(backend) {
         placed("aabb").run(|me| {
             let comm = &mut join(&patient(), backend, me).unwrap();
@@ -126,7 +155,12 @@ fn a_send_that_is_broken_off_is_no_data_for_a_late_receiver() {
             60
         }));
         let mut comm = join(&builder, Backend::EMULATOR, me).unwrap();
-        let mut values = comm.queue().upload(&numbered(1, LARGE)).unwrap();
+        let (mut values, mut first) = (
+            comm.queue().upload(&numbered(1, LARGE)).unwrap(),
+            comm.queue().zeros::<u8>(1).unwrap(),
+        );
+        if me.rank == 0 { comm.send(&first, 1) } else { comm.recv(&mut first, 0) }.unwrap();
+        comm.queue().synchronize().unwrap();
         if me.rank == 0 {
             comm.send(&values, 1).unwrap();
             assert_error!(comm.queue().synchronize(), Error::OtherMachine { .. });

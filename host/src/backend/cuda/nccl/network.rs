@@ -28,6 +28,8 @@ struct NcclComm {
     nccl: Nccl,
     comm: Handle<c_void>,
     gpu: Arc<CudaGpu>,
+    /// The operators of the steps that are being enqueued.
+    made: Vec<i32>,
 }
 
 impl Nccl {
@@ -38,6 +40,11 @@ impl Nccl {
             std::env::var_os(BLOCKING).filter(|value| !value.is_empty() && value != "0")
         {
             return Err(Error::invalid(BLOCKING, value.display(), "0 or unset"));
+        }
+        // It gives every id one address, and a group has several communicators.
+        const COMM_ID: &str = "NCCL_COMM_ID";
+        if let Some(value) = std::env::var_os(COMM_ID) {
+            return Err(Error::invalid(COMM_ID, value.display(), "unset"));
         }
         let nccl = Self::load(path)?;
         if nccl.is_rankfold {
@@ -74,7 +81,12 @@ impl Network for Nccl {
                 &raw mut config,
             )
         };
-        let joining = Box::new(NcclComm { nccl: *self, comm: Handle(comm), gpu: Arc::clone(gpu) });
+        let joining = Box::new(NcclComm {
+            nccl: *self,
+            comm: Handle(comm),
+            gpu: Arc::clone(gpu),
+            made: Vec::new(),
+        });
         let Err(cause) = joining.settle(code, gives_up) else { return Ok(joining) };
         if !comm.is_null() {
             // It can take as long as NCCL's own attempts to connect.
@@ -90,11 +102,10 @@ impl Network for Nccl {
 }
 
 impl NetworkComm for NcclComm {
-    unsafe fn enqueue(
+    unsafe fn begin_enqueue(
         &mut self,
         stream: &dyn Stream,
         steps: &[Step],
-        gives_up: &dyn Fn() -> bool,
     ) -> Result<(), NcclFailure> {
         let stream = CudaStream::of(stream).expect("it is of the same GPU").handle();
         let (nccl, comm, _bound, mut made) = (self.nccl, self.comm.0, self.gpu.bind(), Vec::new());
@@ -155,9 +166,22 @@ impl NetworkComm for NcclComm {
                 },
             ));
             codes.push((nccl.ncclGroupEnd)());
+            self.made = made;
             let code = codes.into_iter().find(|code| ![0, IN_PROGRESS].contains(code));
-            self.settle(code.unwrap_or(IN_PROGRESS), gives_up)?;
-            made.into_iter().for_each(|op| _ = (nccl.ncclRedOpDestroy)(op, comm));
+            code.map_or(Ok(()), |code| Err(NcclFailure::Code(code)))
+        }
+    }
+
+    fn finish_enqueue(
+        &mut self,
+        _: &dyn Stream,
+        gives_up: &dyn Fn() -> bool,
+    ) -> Result<(), NcclFailure> {
+        let _bound = self.gpu.bind();
+        self.settle(IN_PROGRESS, gives_up)?;
+        for op in self.made.drain(..) {
+            // SAFETY: the communicator is live, and has launched the steps that use the operator.
+            unsafe { (self.nccl.ncclRedOpDestroy)(op, self.comm.0) };
         }
         Ok(())
     }
