@@ -9,12 +9,14 @@ use rankfold::{Algorithm, Codec, Communicator, CommunicatorBuilder, Emulator, Er
 use rankfold::{Result, Schedule, Steps};
 use rankfold_tests::backend::{builder, smallest_workspace};
 use rankfold_tests::data::Type;
+use rankfold_tests::fusion_call::Spec;
 use rankfold_tests::kernels::Staller;
 use rankfold_tests::norm_call::{Form, Norm};
 use rankfold_tests::rank_script::RankScript;
 use rankfold_tests::script::{Collective, Registered, Step};
 use rankfold_tests::table::Table;
 
+use crate::collectives::fusions::TOKEN;
 use crate::failures::timeouts::blame;
 
 /// A call of each kernel, long enough for several blocks.
@@ -101,6 +103,29 @@ fn a_call_that_times_out_poisons_its_output_and_gives_a_late_rank_no_wrong_resul
         Communicator::reset_all(&mut ranks).unwrap();
         assert!(early.is_poisoned(), "{step:?}");
     }
+}
+
+/// Rank 0 is aborted while its peer's row arrives. With one seed in 400, only lanes give up whose codes
+/// travel in a neighbour's store, and that neighbour goes on with a wrong sum of squares.
+#[test]
+fn a_rank_that_gives_up_within_a_sharded_row_passes_on_no_wrong_codes() {
+    let spec =
+        Spec { fp8: Some(TOKEN), fp8_only: true, sharded: true, ..Spec::new(Type::Bf16, 2, 64) };
+    let has_given_up = |&seed: &u64| {
+        let emulator = Emulator::builder().gpus(2).resident_threads(256).seed(seed).build();
+        let mut ranks = impatient().for_devices(emulator.devices()).unwrap();
+        let mut calls =
+            [0, 1].map(|rank| spec.prepare(&ranks[rank..=rank], &mut fastrand::Rng::with_seed(1)));
+        ranks.iter_mut().zip(&mut calls).for_each(|(comm, call)| call.enqueue(comm).unwrap());
+        ranks[0].abort_handle().abort();
+        let outcome = ranks[1].queue().synchronize();
+        match outcome {
+            Ok(()) => calls[1].check(),
+            Err(_) => assert_eq!(blame(&outcome), (1, 0), "seed {seed}"),
+        }
+        outcome.is_err()
+    };
+    assert!((1..1200).contains(&(0..1200).filter(has_given_up).count()));
 }
 
 /// All ranks sum ones. Rank 0 is aborted while it waits for the done flag of rank 1, which
