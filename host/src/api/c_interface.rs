@@ -154,6 +154,7 @@ impl Memory {
         let queue = Queue::new(device)?;
         // It refuses sizes that cannot be rounded up.
         Allocation::exported_bytes::<u8>(&queue, bytes)?;
+        let bytes = bytes.next_multiple_of(256);
         let (file, _) = queue.stream().export(Link::Peer, bytes)?;
         queue.stream().import(Link::Peer, file.as_fd(), bytes).map(Self)
     }

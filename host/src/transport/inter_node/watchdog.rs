@@ -25,6 +25,9 @@ const SHUTDOWN_WAIT: Duration = Duration::from_secs(5);
 /// this one by then.
 const LOSS_GRACE: Duration = Duration::from_secs(1);
 
+/// NCCL may find a connection broken a moment before this rank hears which rank of its machine has left.
+const LOSS_NOTICE: Duration = Duration::from_millis(100);
+
 /// A rank's communicators. Dropping them aborts them.
 #[derive(Default)]
 pub(crate) struct Comms {
@@ -224,6 +227,12 @@ impl Watched {
             Scope::Rail => broken(scope),
             _ => broken(Scope::World).or(broken(Scope::Envelopes)),
         };
+        drop(comms);
+        let loss = loss.or_else(|| {
+            failure?;
+            thread::sleep(LOSS_NOTICE);
+            Some((self.status.loss()?, Instant::now()))
+        });
         let is_late = since.elapsed() > if is_message { point_to_point } else { collective };
         let failure = failure.or(is_late.then_some(NcclFailure::GaveUp));
         match loss {

@@ -10,6 +10,7 @@ mod graphs;
 mod groups;
 mod programs;
 mod streams;
+mod training;
 
 use std::fmt::Debug;
 use std::sync::Arc;
