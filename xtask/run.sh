@@ -50,6 +50,7 @@ sanitize() {
       in_place_no_rank_reads_a_result::gpu bytes_are_copied_from_and_to_any_offset::gpu \
       the_first_of_equal_magnitudes_are_kept::gpu the_residual_is_added_back::gpu \
       keeping_nothing_expands_to_zeros::gpu the_range_covers_more_than_one_warp::gpu \
+      a_wild_row_spoils_only_itself::gpu fewer_rows_than_ranks::gpu \
       every_bit_pattern_is_data::gpu the_raw_calls_take_what_nccls_do::gpu || status=1
   done
   return $status
