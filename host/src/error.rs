@@ -287,6 +287,27 @@ pub enum Error {
         cause: &'static str,
     },
 
+    /// An earlier norm's [map of experts](crate::RmsNorm::experts) has an index out of range.
+    #[error(
+        "entry {entry} of the expert map is neither -1 nor a row of the input: its token's results are NaN"
+    )]
+    #[non_exhaustive]
+    BadExpertIndex {
+        /// Where one such index lies in the map.
+        entry: usize,
+    },
+
+    /// The first use of the norm's fusions came at a time when their kernels cannot be
+    /// [loaded](crate::Queue::load_fusions).
+    #[error(
+        "cannot load the kernels of the norm's fusions {cause}: call `load_fusions` for each rank at set-up"
+    )]
+    #[non_exhaustive]
+    FusionsNotLoaded {
+        /// What stood in the way.
+        cause: &'static str,
+    },
+
     /// Saved state is damaged, or is for other tensors or of another rank.
     #[error("cannot restore the saved state: {cause}")]
     #[non_exhaustive]
@@ -472,6 +493,8 @@ impl Error {
             | Self::Capturing { .. }
             | Self::WorldSize { .. }
             | Self::BadIndices { .. }
+            | Self::BadExpertIndex { .. }
+            | Self::FusionsNotLoaded { .. }
             | Self::BadState { .. }
             | Self::BadTuning { .. }
             | Self::BadId { .. } => ErrorKind::Argument,

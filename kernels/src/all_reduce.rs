@@ -47,7 +47,10 @@ use crate::unroll::unroll;
 use crate::{Pack, Summable, SyncCounts, Thread};
 
 /// Those of [`AllReduce::run`].
-pub const SYNC_COUNTS: SyncCounts = launch::SYNC_COUNTS.barriers(1);
+pub const SYNC_COUNTS: SyncCounts = EXACT_SYNC_COUNTS.barriers(1);
+
+/// The same for an [`ExactAllReduce`].
+pub const EXACT_SYNC_COUNTS: SyncCounts = launch::SYNC_COUNTS;
 
 /// One launch's handle to an all-reduce of values of `T`, among any number of ranks on one machine.
 #[derive(Clone, Copy, Debug)]
@@ -97,7 +100,8 @@ impl<T: Summable, const N: usize, const EXACT: bool> AllReduce<T, N, EXACT> {
     }
 
     /// Runs the whole kernel. It waits for the previous launch, and then gives `body` a thread of the grid that
-    /// you asked for. The launch has one more block, which compares the ranks' calls and does not run `body`.
+    /// you asked for. The launch has one more block, which compares the ranks' calls and does not run `body`. So take
+    /// the grid's size from that thread, not from `t`.
     ///
     /// If the call fails, the sums are not data, and the buffers that the launch writes end as all-ones bytes.
     ///
@@ -140,7 +144,8 @@ impl<T: Summable, const N: usize, const EXACT: bool> Exchange<'_, T, N, EXACT> {
     /// # Safety
     /// All 32 lanes make this call. On every rank each vec8 comes to one such call, once. Every vec8 of a
     /// warp's call is above those of its earlier calls, and none waits at a barrier for a warp that is at a higher one.
-    /// In any other order, the ranks can wait for each other until their deadline.
+    /// In any other order, the ranks can wait for each other until their deadline. A vec8 that comes twice can
+    /// spoil a later call of the group.
     #[inline(always)]
     pub unsafe fn sum(&mut self, vec8: Option<u32>, values: [f32; 8]) -> [f32; 8] {
         let (each, mut packs) = (size_of::<T>() / 2, T::narrow_eight(values));

@@ -2,7 +2,7 @@
 //! kernel to the barriers and shuffles that its row counts.
 //!
 //! The driver compiles a PTX module at a time. A group loads `any_world`, and the `world` module of
-//! its size if there is one.
+//! its size if there is one. Only a program that uses them loads the norm's `fusions`.
 
 use crate::collective::{
     agree, all_gather, all_reduce, all_to_all, any_one_shot, any_two_shot, broadcast,
@@ -14,8 +14,9 @@ use crate::local::train::{
     exchange, expand, feedback, int8, map, one_bit, optimize, reduce, scaler, select,
 };
 use crate::local::{codec, copy, fold, matvec, timing};
+use crate::norm::fusions;
 use crate::protocol::device_comm::MAX_WORLD;
-use crate::protocol::{channel, fifo, peer_barrier};
+use crate::protocol::{channel, fifo, launch, peer_barrier};
 use crate::{SyncCounts, norm, warp};
 
 const NORM_BYTES: u32 = norm::shared_bytes(warp::SIZE, 0);
@@ -96,6 +97,23 @@ crate::entries! {
         norm_staged: norm::Alone<true> => of_norm(1, 4),
         norm_unstaged: norm::Alone<false> => of_norm(1, 2),
     }
+    fusions {
+        fusions_finalize: fusions::Finalize,
+        fusions_alone_any: fusions::Alone<2, false> => of_fusions(0, 2, false),
+        fusions_alone: fusions::Alone<4, true> => of_fusions(0, 4, true),
+        fusions_one_shot_any: fusions::OneShot<4, false> => of_fused_exchange(3, 1, false),
+        fusions_one_shot_2: fusions::OneShot<2, true> => of_fused_exchange(2, 1, true),
+        fusions_one_shot_4: fusions::OneShot<4, true> => of_fused_exchange(2, 1, true),
+        fusions_one_shot_8: fusions::OneShot<8, true> => of_fused_exchange(2, 1, true),
+        fusions_two_shot_any: fusions::TwoShot<2, false> => of_fused_exchange(3, 2, false),
+        fusions_two_shot_2: fusions::TwoShot<2, true> => of_fused_exchange(2, 2, true),
+        fusions_two_shot_4: fusions::TwoShot<4, true> => of_fused_exchange(2, 4, true),
+        fusions_two_shot_8: fusions::TwoShot<8, true> => of_fused_exchange(2, 8, true),
+        fusions_sharded_any: fusions::Sharded<2, false> => of_sharded(3, false),
+        fusions_sharded_2: fusions::Sharded<2, true> => of_sharded(2, true),
+        fusions_sharded_4: fusions::Sharded<4, true> => of_sharded(2, true),
+        fusions_sharded_8: fusions::Sharded<8, true> => of_sharded(2, true),
+    }
     map {
         map: map::Map,
         clip: map::Clip,
@@ -163,8 +181,8 @@ crate::entries! {
     }
     matvec {
         product: matvec::Product => matvec::PRODUCT_SYNC_COUNTS,
-        product_all_reduce_2: matvec::ProductAllReduce<2, true> => matvec::SYNC_COUNTS,
-        product_all_reduce_4: matvec::ProductAllReduce<4, true> => matvec::SYNC_COUNTS,
+        product_all_reduce_2: matvec::ProductAllReduce<2, true> => matvec::EXACT_SYNC_COUNTS,
+        product_all_reduce_4: matvec::ProductAllReduce<4, true> => matvec::EXACT_SYNC_COUNTS,
     }
 }
 
@@ -196,6 +214,24 @@ const fn barriers(count: usize) -> SyncCounts {
 /// Three shuffles for each pack of a batch, and five for the row.
 const fn of_norm(block_barriers: usize, batch: usize) -> SyncCounts {
     barriers(block_barriers).cluster_barriers(1).shuffles(3 * batch + 5)
+}
+
+/// A row has three reductions, of which a general kernel's first two are one loop. A fast kernel also
+/// finds the peaks of groups: by three shuffles for two packs, or four for a single one.
+const fn of_fusions(protocol_barriers: usize, batch: usize, is_fast: bool) -> SyncCounts {
+    let for_groups = if batch == 1 { 4 } else { 3 * batch / 2 };
+    let (reductions, others) = if is_fast { (3, for_groups) } else { (2, 0) };
+    let shuffles = reductions * (3 * batch + 5) + others;
+    barriers(protocol_barriers + reductions).cluster_barriers(1).shuffles(shuffles)
+}
+
+const fn of_fused_exchange(protocol_barriers: usize, batch: usize, is_fast: bool) -> SyncCounts {
+    of_fusions(protocol_barriers, batch, is_fast).plus(launch::SYNC_COUNTS)
+}
+
+/// Four more shuffles bring the codes of two packs together.
+const fn of_sharded(protocol_barriers: usize, is_fast: bool) -> SyncCounts {
+    of_fused_exchange(protocol_barriers, 1, is_fast).plus(SyncCounts::NONE.shuffles(4))
 }
 
 /// Of values of that many 32-bit words.

@@ -55,6 +55,7 @@ impl<T: Bits> Slice<T> {
 
     /// Loads an element, if there is one.
     #[inline(always)]
+    #[track_caller]
     pub fn get(self, t: Thread<'_>, index: u64) -> Option<T> {
         // SAFETY: it lies in the slice.
         Some(unsafe { t.load(self.place(index)?) })
@@ -82,6 +83,7 @@ impl<T: Float> Slice<T> {
     /// Loads and widens the eight elements from `first` on. Those past the end read as +0. That is a vector
     /// load if the slice has them all, and they start on 16 bytes, or on 8 for FP8.
     #[inline(always)]
+    #[track_caller]
     pub fn get_eight(self, t: Thread<'_>, first: u64) -> [f32; 8] {
         let (eight, mut packs) = (self.part(first, 8), [Pack::ZERO; 2]);
         if !eight.is_vector() {
@@ -118,6 +120,7 @@ impl<T: Bits> SliceMut<T> {
 
     /// Stores an element. Past the end it does nothing.
     #[inline(always)]
+    #[track_caller]
     pub fn set(self, t: Thread<'_>, index: u64, value: T) {
         if let Some(place) = self.place(index) {
             // SAFETY: it lies in the slice.
@@ -130,6 +133,7 @@ impl<T: Float> SliceMut<T> {
     /// Narrows eight values, and stores those that have a place from `first` on: as a vector wherever
     /// [`get_eight`](Slice::get_eight) loads one.
     #[inline(always)]
+    #[track_caller]
     pub fn set_eight(self, t: Thread<'_>, first: u64, values: [f32; 8]) {
         let eight = self.part(first, 8);
         if !eight.is_vector() {

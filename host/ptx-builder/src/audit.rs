@@ -65,7 +65,12 @@ fn assemble(ptxas: &Path, source: &Path, gpu: u32, cubin: &Path) -> Result<Strin
 
 fn check_entry(lines: &[&str], entry: &Declaration<'_>) -> Result<()> {
     let count = |opcode: &str| {
-        let has_opcode = |line: &&&str| line.split_whitespace().any(|w| w.starts_with(opcode));
+        // A kernel's name can begin like one.
+        let is_opcode = |word: &str| {
+            word.strip_prefix(opcode)
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', ';']))
+        };
+        let has_opcode = |line: &&&str| line.split_whitespace().any(is_opcode);
         lines.iter().filter(has_opcode).count()
     };
     ensure!(count("call") == 0, "it makes a call");
@@ -84,8 +89,8 @@ fn check_entry(lines: &[&str], entry: &Declaration<'_>) -> Result<()> {
     let found = [
         count("bar.sync") + count("barrier.sync"),
         count("barrier.cluster.wait"),
-        count("shfl."),
-        count("vote."),
+        count("shfl"),
+        count("vote"),
     ];
     ensure!(
         found.iter().zip(entry.sync).all(|(&found, most)| found <= most),
@@ -143,6 +148,8 @@ mod tests {
             ("\tret;", "\t.local .align 8 .b8 depot[8];", "stack frame"),
             ("\tret;", "\ttrap;", "can panic"),
             ("\tret;", "\t{ trap; }", "clean"),
+            (".u64 p", ".u64 trapezoid_param_0", "clean"),
+            (".u64 p", ".u64 call_price_param_0", "clean"),
             ("\tret;", &"\tvote.sync.any.pred %p1, %p2, -1;\n".repeat(2), "[1, 0, 1, 2]"),
             ("\tret;", "\tbar.sync 0;", "[2, 0, 1, 0]"),
             ("\tret;", "\tbarrier.cluster.wait;\n\tbarrier.cluster.wait;", "[1, 2, 1, 0]"),

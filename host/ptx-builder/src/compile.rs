@@ -53,7 +53,7 @@ impl PtxBuilder {
             TARGETS.contains(&target),
             "the target is {target}, but must be one of {TARGETS:?}"
         );
-        let mut command = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+        let mut command = cargo();
         command
             .args([verb, "--quiet", "--features", &self.features.join(","), "--manifest-path"])
             .arg(self.manifest()?)
@@ -67,6 +67,7 @@ impl PtxBuilder {
                 "--target-dir",
             ])
             .arg(target_dir)
+            .env("CARGO_BUILD_BUILD_DIR", target_dir)
             .env("RUSTC_BOOTSTRAP", "1")
             // Under `cargo clippy`, a build script inherits it.
             .env_remove("RUSTC_WORKSPACE_WRAPPER")
@@ -126,6 +127,16 @@ impl PtxBuilder {
         );
         Ok(std::path::absolute(library)?)
     }
+}
+
+/// The manifest of the workspace that a package is in.
+pub(crate) fn workspace_of(manifest: &Path) -> Result<PathBuf> {
+    let locate = ["locate-project", "--workspace", "--message-format=plain", "--manifest-path"];
+    Ok(fs::canonicalize(output(cargo().args(locate).arg(manifest))?.trim_end())?)
+}
+
+fn cargo() -> Command {
+    Command::new(env::var_os("CARGO").unwrap_or("cargo".into()))
 }
 
 /// Cargo does not report the assembly. It lies beside the hashed original of the library, among

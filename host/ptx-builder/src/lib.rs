@@ -17,6 +17,7 @@ mod compile;
 pub mod listing;
 
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::{env, fmt, fs};
 
 use anyhow::{Context, ensure};
@@ -41,7 +42,7 @@ pub struct PtxBuilder {
 pub struct Error(anyhow::Error);
 
 impl PtxBuilder {
-    /// For the crate in this folder. A relative path starts at the build script's package.
+    /// For the crate in this folder, which is in the same workspace. A relative path starts at the build script's package.
     pub fn new(folder: impl Into<PathBuf>) -> Self {
         Self {
             folder: folder.into(),
@@ -92,9 +93,17 @@ impl PtxBuilder {
             "the name {name:?} must be of letters, digits, - and _"
         );
         println!("cargo::rerun-if-changed={}", self.manifest()?.display());
+        if !self.targets.is_empty() {
+            let workspace = self.shared_workspace(Path::new("Cargo.toml"))?;
+            for file in [workspace.with_extension("lock"), workspace] {
+                println!("cargo::rerun-if-changed={}", file.display());
+            }
+        }
         let (ptxas, mut rows) = (self.ptxas.clone().or_else(installed_ptxas), String::new());
         if ptxas.is_none() && !self.targets.is_empty() {
-            println!("cargo::warning=there is no ptxas, so the kernels are not checked for spills");
+            println!(
+                "cargo::warning=there is no ptxas of CUDA 12.2 or newer, so the kernels are not checked for spills"
+            );
         }
         for &target in &self.targets {
             let folder = out_dir.join(format!("{name}-sm_{target}"));
@@ -122,6 +131,18 @@ impl PtxBuilder {
         Ok(fs::write(out_dir.join(format!("{name}.rs")), format!("&[{rows}]"))?)
     }
 
+    /// One lock file must choose the `rankfold-kernels` of the PTX and of the host, which share their arguments' layout.
+    fn shared_workspace(&self, caller: &Path) -> anyhow::Result<PathBuf> {
+        let workspace = compile::workspace_of(caller)?;
+        ensure!(
+            compile::workspace_of(&self.manifest()?)? == workspace,
+            "{} must be in this package's workspace, to get the same dependencies: list it in `members` under `[workspace]` in {}",
+            self.folder.display(),
+            workspace.display()
+        );
+        Ok(workspace)
+    }
+
     fn manifest(&self) -> anyhow::Result<PathBuf> {
         let manifest = self.folder.join("Cargo.toml");
         ensure!(
@@ -138,7 +159,18 @@ fn installed_ptxas() -> Option<PathBuf> {
     env::split_paths(&path)
         .chain(["/usr/local/cuda/bin".into()])
         .map(|folder| folder.join("ptxas"))
-        .find(|file| file.is_file())
+        .find(|file| {
+            let version = Command::new(file).arg("--version").output();
+            version.is_ok_and(|version| {
+                release(&String::from_utf8_lossy(&version.stdout)) >= Some((12, 2))
+            })
+        })
+}
+
+/// Reads `Cuda compilation tools, release 12.2, V12.2.140`.
+fn release(version: &str) -> Option<(u32, u32)> {
+    let (major, minor) = version.split_once("release ")?.1.split_once(',')?.0.split_once('.')?;
+    Some((major.parse().ok()?, minor.parse().ok()?))
 }
 
 impl fmt::Display for Error {
@@ -158,6 +190,23 @@ impl std::error::Error for Error {}
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_crate_of_another_workspace_is_refused() {
+        let other = tempfile::tempdir().unwrap();
+        fs::write(other.path().join("Cargo.toml"), "[workspace]").unwrap();
+        let error = PtxBuilder::new(other.path()).build_in(other.path(), "k").unwrap_err();
+        assert!(error.to_string().contains("must be in this package's workspace"), "{error}");
+    }
+
+    #[test]
+    fn an_assembler_s_release_is_read() {
+        assert_eq!(
+            release("ptxas\nCuda compilation tools, release 11.8, V11.8.89\n"),
+            Some((11, 8))
+        );
+        assert_eq!(release(""), None);
+    }
 
     #[test]
     fn what_is_wrong_is_named_before_anything_is_compiled() {

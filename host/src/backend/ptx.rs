@@ -12,12 +12,11 @@ impl Ptx {
         Self(targets)
     }
 
-    /// The generation and text for a GPU, or else the oldest generation on offer.
-    #[cfg_attr(not(any(test, feature = "cuda")), expect(dead_code, reason = "only GPUs load PTX"))]
-    pub(crate) fn pick(self, capability: u32) -> Result<(u32, &'static str), u32> {
+    /// The generation and text for a GPU, or else the oldest generation on offer, if any.
+    pub(crate) fn pick(self, capability: u32) -> Result<(u32, &'static str), Option<u32>> {
         let targets = self.0.iter().copied();
         let runnable = targets.clone().filter(|&(target, _)| target <= capability);
-        let oldest = || targets.map(|(target, _)| target).min().unwrap_or(u32::MAX);
+        let oldest = || targets.map(|(target, _)| target).min();
         runnable.max_by_key(|&(target, _)| target).ok_or_else(oldest)
     }
 }
@@ -75,7 +74,7 @@ mod tests {
                 assert!(text.contains(&format!(".target sm_{expected}")));
                 assert!(text.contains(&format!(".entry {}(", entry.name)));
             }
-            assert_eq!(embedded(entry.module).pick(75), Err(80));
+            assert_eq!(embedded(entry.module).pick(75), Err(Some(80)));
         });
     }
 }

@@ -52,6 +52,13 @@ impl<A: Copy + Send + Sync + 'static> Collective for InKernel<'_, A> {
         if cluster != 1 {
             return Err(Error::invalid("cluster", cluster, "1, with an all-reduce"));
         }
+        if !(self.function.is_for_sm_90 || rank.device_comm.multicast.is_null()) {
+            return Err(Error::invalid(
+                "the PTX",
+                "for an older GPU",
+                "for sm_90, in a group with multicast",
+            ));
+        }
         match max_grid(rank, self.function, block, shared_bytes)? {
             most if grid > most => Err(Error::invalid(
                 "grid",

@@ -72,13 +72,14 @@ impl Communicator {
             latest.continue_on(self.queue())?;
         }
         let mut queue = self.queue().lock()?;
-        queue.keep_alive_in_graph(|| {
+        queue.keep_alive_in_graph(|| [self.member(), self.open.clone()]);
+        queue.keep_alive_in_any_graph(|| {
             let regions = [call.input, call.output]
                 .into_iter()
                 .chain(call.kind.other_regions())
                 .chain(call.factor.and_then(UntypedFactor::region));
-            regions.filter_map(Region::keep_alive).chain([self.member(), self.open.clone()])
-        });
+            regions.filter_map(Region::keep_alive)
+        })?;
         queue.order_graph_with(activity);
         if let Some(order) = &activity.order {
             order.begin(queue.stream(), latest.name(self.queue()), &|| self.member())?;

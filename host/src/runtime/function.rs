@@ -14,6 +14,8 @@ pub struct Function<A> {
     device: Device,
     symbol: Symbol,
     name: &'static str,
+    /// Whether its PTX has clusters, the multicast store and the wait of a dependent launch.
+    pub(crate) is_for_sm_90: bool,
     run: unsafe fn(Thread<'_>, &A),
 }
 
@@ -33,7 +35,9 @@ impl Device {
         run: unsafe fn(Thread<'_>, &A),
     ) -> Result<Function<A>> {
         let symbol = self.gpu().load(ptx, entry)?;
-        Ok(Function { device: self.clone(), symbol, name: entry.name, run })
+        let is_for_sm_90 =
+            self.has_clusters() && !ptx.pick(90).is_ok_and(|(target, _)| target < 90);
+        Ok(Function { device: self.clone(), symbol, name: entry.name, is_for_sm_90, run })
     }
 
     /// Loads one of rankfold's own kernels.
@@ -69,9 +73,15 @@ impl Queue {
 
     pub(crate) fn check_launch<A>(&self, function: &Function<A>, shape: Shape) -> Result<()> {
         self.device().expect_same("function", &function.device)?;
-        let max_cluster = if self.device().has_clusters() { cluster::MAX_SIZE } else { 1 };
+        if shape.cluster > 1 && !function.is_for_sm_90 {
+            return Err(Error::invalid(
+                "cluster",
+                shape.cluster,
+                "1, without a GPU and PTX for sm_90",
+            ));
+        }
         for (argument, value, least, most) in [
-            ("cluster", shape.cluster, 1, max_cluster),
+            ("cluster", shape.cluster, 1, cluster::MAX_SIZE),
             ("grid", shape.grid, 1, i32::MAX as u32),
             ("block", shape.block, 1, 1024),
             ("shared_bytes", shape.shared_bytes, 0, Shape::MAX_SHARED_BYTES),
@@ -119,6 +129,7 @@ impl LockedQueue<'_> {
         shape: Shape,
         args: &A,
     ) -> Result<()> {
+        let shape = shape.dependent(shape.dependent && function.is_for_sm_90);
         // SAFETY: the caller has the same duties.
         unsafe { self.stream().launch(&Bound { function, args }, shape) }
     }

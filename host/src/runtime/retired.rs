@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use super::activity::{Activity, free_spare_host_memory};
 use crate::backend::KeepAlive;
-use crate::lock;
+use crate::{Queue, lock};
 
 /// One device's list. Each entry is dropped once its work is seen idle, and is leaked otherwise.
 #[derive(Default)]
@@ -25,5 +25,25 @@ impl Retired {
         entries.retain(|(activity, _)| !activity.is_idle());
         lock(&self.0).append(&mut entries);
         free_spare_host_memory();
+    }
+}
+
+/// Buffers that the caller's graph owns. Its end reaches us on a thread of ours, where freeing them on their
+/// stream could spoil a capture that the caller is beginning. So they wait for the device's next sweep.
+pub(super) struct UntilSweep {
+    queue: Queue,
+    kept: Vec<KeepAlive>,
+}
+
+impl UntilSweep {
+    pub fn new(queue: &Queue, kept: Vec<KeepAlive>) -> Self {
+        Self { queue: queue.clone(), kept }
+    }
+}
+
+impl Drop for UntilSweep {
+    fn drop(&mut self) {
+        let kept = Arc::new(std::mem::take(&mut self.kept));
+        lock(&self.queue.device().retired().0).push((Activity::of_queue(&self.queue), kept));
     }
 }

@@ -8,5 +8,6 @@ pub mod math;
 #[doc(hidden)]
 pub mod number;
 pub mod op;
+pub(crate) mod quantize;
 #[doc(hidden)]
 pub mod reduce_op;

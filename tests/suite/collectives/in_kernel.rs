@@ -5,8 +5,8 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::sample::select;
 use rankfold::{
-    Algorithm, Communicator, Error, Function, KernelElement, Link, Op, Queue, Result, Shape, bf16,
-    f16,
+    Algorithm, Communicator, Emulator, Error, Function, KernelElement, Link, Op, Ptx, Queue,
+    Result, Shape, bf16, f16,
 };
 use rankfold_kernels::all_reduce::AllReduce;
 use rankfold_kernels::{Entry, Summable};
@@ -146,4 +146,17 @@ on_both! {
         }
         Side::<f32>::check_rounds(&mut ranks, 8, &mut fastrand::Rng::with_seed(0));
     }
+}
+
+#[test]
+fn ptx_for_an_older_gpu_gets_no_clusters_and_no_multicast() {
+    let emulator = Emulator::builder().gpus(2).build();
+    let mut ranks = builder().multicast(true).for_devices(emulator.devices()).unwrap();
+    let (mut side, queue) = (Side::<f32>::new(&ranks[0], 8), ranks[0].queue().clone());
+    side.function = queue.device().load::<Sum<f32>>(Ptx::new(&[(80, "")])).unwrap();
+    assert_refused(
+        side.launch(&mut ranks[0], Shape::new(1, 32)),
+        "for sm_90, in a group with multicast",
+    );
+    assert_refused(side.launch(&mut ranks[0], Shape::new(2, 32).cluster(2)), "PTX for sm_90");
 }

@@ -2,6 +2,9 @@
 
 mod all_reduce;
 mod all_to_all;
+mod fusion_failures;
+mod fusion_loading;
+pub(crate) mod fusions;
 pub(crate) mod gather_scatter;
 mod in_kernel;
 mod norm;

@@ -91,7 +91,7 @@ on_both! {
         assert_refused(launch(queue.device(), Shape::new(1, 1).shared_bytes(1 << 20)), "`shared_bytes`");
         assert_refused(launch(&Device::emulator(), Shape::new(1, 1)), "`function` is on");
         assert_refused(launch(queue.device(), Shape::new(9, 1).cluster(9)), "`cluster` is 9");
-        let cause = if queue.device().has_clusters() { "multiple of the cluster" } else { "from 1 to 1" };
+        let cause = if queue.device().has_clusters() { "multiple of the cluster" } else { "PTX for sm_90" };
         assert_refused(launch(queue.device(), Shape::new(3, 1).cluster(2)), cause);
     }
 

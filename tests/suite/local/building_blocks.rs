@@ -1,6 +1,8 @@
 //! What the author of a kernel builds on: math, slices of every float, votes, atomics and the codecs.
 
-use rankfold::{Codec, F8E4M3, F8E5M2, KernelElement, Queue, Shape, bf16, f16};
+use std::time::Duration;
+
+use rankfold::{Codec, F8E4M3, F8E5M2, KernelElement, Ptx, Queue, Shape, bf16, f16};
 use rankfold_kernels::{Entry, SliceMut, math, tiles};
 use rankfold_test_kernels::building_blocks::{
     Args, Counters, Decode, Encode, Math, Through, VotesAndAtomics,
@@ -8,7 +10,7 @@ use rankfold_test_kernels::building_blocks::{
 use rankfold_tests::backend::Backend;
 use rankfold_tests::data::{any_bits, awkward, normal};
 use rankfold_tests::guarded::Guarded;
-use rankfold_tests::kernels::BUILDING_BLOCKS;
+use rankfold_tests::kernels::{BUILDING_BLOCKS, Staller};
 use rankfold_tests::on_both;
 use rankfold_tests::reference::numbers::{self, Numeric};
 use rankfold_tests::reference::{self, assert_same, assert_same_bytes};
@@ -176,6 +178,23 @@ on_both! {
             let cut = run::<Decode, u8, bf16, _>(&queue, (&bytes[..bytes.len() - 1], 263), (2100, offset), in_kernel);
             assert_same(&cut, &expected, "with a tile that is cut short");
         }
+    }
+
+    /// Such PTX has no wait for the previous launch.
+    fn ptx_for_sm_80_never_starts_early(backend) {
+        static OLDER: Ptx = Ptx::new(&[(80, include_str!("../../kernels/ptx/sm_80/building_blocks.ptx"))]);
+        let queue = Queue::new(&backend.device()).unwrap();
+        let (staller, function) = (Staller::new(&queue), queue.device().load::<Math>(OLDER).unwrap());
+        let [late, input] = [4.0f32, 9.0].map(|value| queue.upload(&[value]).unwrap());
+        let mut output = queue.zeros::<f32>(6).unwrap();
+        let mut launch = function.launch(&queue, Shape::new(1, 1).dependent(true));
+        let args = Args { input: launch.read(&input).unwrap(), output: launch.write(&mut output).unwrap(), extra: 0 };
+        // SAFETY: the buffers are the queue's, and the PTX is this kernel's.
+        unsafe {
+            staller.stall_then_copy(Duration::from_millis(5), late.address(), input.address(), 4);
+            launch.enqueue(&args).unwrap();
+        }
+        assert_eq!(output.to_vec().unwrap()[2], 2.0);
     }
 
     fn a_graph_keeps_a_launch_s_buffers_and_another_queue_s_are_refused(backend) {

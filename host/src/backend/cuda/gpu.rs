@@ -102,7 +102,8 @@ impl CudaGpu {
         let capability = 10 * attribute(DeviceAttribute::ComputeCapabilityMajor)?
             + attribute(DeviceAttribute::ComputeCapabilityMinor)?;
         let (target, _) =
-            ptx::embedded("any_world").pick(ptx_limit(capability)?).map_err(|needed| {
+            ptx::embedded("any_world").pick(ptx_limit(capability)?).map_err(|oldest| {
+                let needed = oldest.expect("our own PTX has targets");
                 Error::GpuTooOld { device: format!("GPU {ordinal} ({model})"), capability, needed }
             })?;
         let (mut multicast, multiprocessors) =
@@ -203,10 +204,11 @@ impl Gpu for CudaGpu {
     }
 
     fn load(&self, ptx: Ptx, entry: &EntryInfo) -> Result<Symbol> {
-        let (_, text) = ptx.pick(self.target).map_err(|needed| Error::GpuTooOld {
-            device: self.info.name.clone(),
-            capability: self.target,
-            needed,
+        let (_, text) = ptx.pick(self.target).map_err(|oldest| match oldest {
+            Some(needed) => {
+                Error::GpuTooOld { device: self.info.name.clone(), capability: self.target, needed }
+            }
+            None => Error::invalid("ptx", "built for no target", "built for a GPU"),
         })?;
         let _bound = self.bind();
         let mut modules = lock(&self.modules);

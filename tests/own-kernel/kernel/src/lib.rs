@@ -10,6 +10,6 @@ rankfold_kernels::entries! {
         softmax: softmax::Softmax => softmax::SYNC_COUNTS,
         product: matvec::Product => matvec::PRODUCT_SYNC_COUNTS,
         product_all_reduce: matvec::ProductAllReduce => matvec::SYNC_COUNTS,
-        product_all_reduce_2: matvec::ProductAllReduce<2, true> => matvec::SYNC_COUNTS,
+        product_all_reduce_2: matvec::ProductAllReduce<2, true> => matvec::EXACT_SYNC_COUNTS,
     }
 }

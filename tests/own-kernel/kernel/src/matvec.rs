@@ -14,6 +14,9 @@ pub const PRODUCT_SYNC_COUNTS: SyncCounts = SyncCounts::of_warp_reduce::<f32>().
 /// Those of [`ProductAllReduce`].
 pub const SYNC_COUNTS: SyncCounts = PRODUCT_SYNC_COUNTS.plus(all_reduce::SYNC_COUNTS);
 
+/// Those of an exact one.
+pub const EXACT_SYNC_COUNTS: SyncCounts = PRODUCT_SYNC_COUNTS.plus(all_reduce::EXACT_SYNC_COUNTS);
+
 /// This rank's own product.
 pub struct Product;
 

@@ -1,9 +1,9 @@
 //! Training on cudarc's buffers and streams, in safe code.
 
 use cudarc::driver::CudaContext;
-use rankfold::bf16;
 use rankfold::cudarc::{Comm, Tensor};
 use rankfold::train::{BucketPlan, GradientSync, Mixed, Sgd};
+use rankfold::{RmsNorm, bf16};
 use rankfold_tests::backend::claim_gpus;
 
 use super::{capture, pair, untracked_context, upload};
@@ -79,4 +79,21 @@ fn gpu_a_graph_of_cudarc_s_keeps_its_optimizer_and_an_earlier_one_has_ended_its_
     let _in_their_place = Tensors::new(&comm, -1.0);
     graph.launch().unwrap();
     assert_eq!(stream.clone_dtoh(&*weights.gains.lend().unwrap()).unwrap(), [6.0; 7]);
+}
+
+#[test]
+fn gpu_a_graph_of_cudarc_s_keeps_the_buffers_of_a_typed_call() {
+    let (_gpus, stream) = (claim_gpus(), untracked_context().new_stream().unwrap());
+    let comm = Comm::from_devices(vec![stream.clone()]).unwrap().remove(0);
+    let queue = comm.queue().unwrap();
+    let [mut values, mut residual, weight] =
+        [1.0f32, 3.0, 2.0].map(|value| queue.upload(&[value; 8]).unwrap());
+    queue.rms_norm(&mut values, &mut residual, &RmsNorm::new(8, &weight, 1e-12)).unwrap();
+    let graph = capture(&stream, || {
+        queue.rms_norm(&mut values, &mut residual, &RmsNorm::new(8, &weight, 1e-12)).unwrap()
+    });
+    drop(weight);
+    let _in_its_place = queue.upload(&[-1.0f32; 8]).unwrap();
+    graph.launch().unwrap();
+    assert!(values.to_vec().unwrap().iter().all(|value| (value - 2.0).abs() < 1e-5));
 }

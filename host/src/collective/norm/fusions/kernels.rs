@@ -1,0 +1,161 @@
+//! The kernels with fusions, as one queue launches them.
+//!
+//! They are loaded on request or at their first use, so that other programs do not pay for them.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::{Duration, Instant};
+
+use rankfold_kernels::norm::fusions::{
+    Alone, AloneArgs, Args, Finalize, OneShot, Sharded, TwoShot,
+};
+use rankfold_kernels::{Entry, Global, norm, warp};
+
+use super::super::alone;
+use crate::collective::kernels::Variant;
+use crate::plan::Topology;
+use crate::runtime::IndexStatus;
+use crate::{Device, Error, Function, Link, Queue, Result};
+
+/// The packs in a column of the fast kernel that has no all-reduce, and of the general one.
+pub(super) const FAST_WIDTH: u32 = 4;
+pub(super) const GENERAL_WIDTH: u32 = 2;
+
+/// How long a first use waits for the other ranks of the process to catch up.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+pub(super) struct Kernels {
+    pub finalize: Function<AloneArgs>,
+    pub fast_alone: Variant<AloneArgs>,
+    pub general_alone: Variant<AloneArgs>,
+    pub one_shot: Family,
+    pub two_shot: Family,
+    pub sharded: Family,
+    /// Whether a launch that has no all-reduce may be dependent.
+    pub dependent: bool,
+    /// The queue's word for bad indices, which outlives every launch on it.
+    pub status: Global<u32>,
+}
+
+/// The variants of one algorithm.
+pub(super) struct Family {
+    pub general: Variant<Args>,
+    /// For 2, 4 and 8 ranks.
+    exact: [Variant<Args>; 3],
+}
+
+/// Loads them for `queue`, unless that has been done.
+pub(crate) fn load(queue: &Queue) -> Result<()> {
+    if Kernels::loaded(queue).is_some() {
+        return Ok(());
+    }
+    if !has_them(queue.device()) {
+        queue.refuse_during_capture("load kernels")?;
+    }
+    Kernels::install(queue)
+}
+
+/// Has kernels that are loaded follow a change in the queue's [settings](alone::settings_of).
+pub(in crate::collective::norm) fn follow_settings(queue: &Queue) -> Result<()> {
+    Kernels::loaded(queue).map_or(Ok(()), |_| Kernels::install(queue))
+}
+
+impl Kernels {
+    /// Loads them, unless that has been done.
+    pub fn of(queue: &Queue) -> Result<Arc<Self>> {
+        loop {
+            match Self::loaded(queue) {
+                Some(loaded) => return Ok(loaded),
+                None => load_on_linked_gpus(queue).and_then(|()| Self::install(queue))?,
+            }
+        }
+    }
+
+    fn loaded(queue: &Queue) -> Option<Arc<Self>> {
+        queue.norm_fusions_slot().clone()?.downcast().ok()
+    }
+
+    fn install(queue: &Queue) -> Result<()> {
+        let (ranks, dependent) = alone::settings_of(queue).unwrap_or((1, true));
+        let word = IndexStatus(queue.stream().host_words()?);
+        let status = Global::new(queue.state().index_status.get_or_insert(word).0.address());
+        let kernels = Self::load(queue.device(), ranks, dependent, status)?;
+        *queue.norm_fusions_slot() = Some(Arc::new(kernels));
+        Ok(())
+    }
+
+    fn load(device: &Device, ranks: usize, dependent: bool, status: Global<u32>) -> Result<Self> {
+        macro_rules! family {
+            ($kernel:ident, $batch:literal) => {
+                Family {
+                    general: collective::<$kernel<$batch, false>>(device, ranks)?,
+                    exact: [
+                        collective::<$kernel<2, true>>(device, ranks)?,
+                        collective::<$kernel<4, true>>(device, ranks)?,
+                        collective::<$kernel<8, true>>(device, ranks)?,
+                    ],
+                }
+            };
+        }
+        let local = |function| alone::variant(device, function, ranks);
+        let kernels = Self {
+            finalize: device.load_embedded::<Finalize>()?,
+            fast_alone: local(device.load_embedded::<Alone<{ FAST_WIDTH as usize }, true>>()?)?,
+            general_alone: local(
+                device.load_embedded::<Alone<{ GENERAL_WIDTH as usize }, false>>()?,
+            )?,
+            one_shot: family!(OneShot, 4),
+            two_shot: family!(TwoShot, 2),
+            sharded: family!(Sharded, 2),
+            dependent,
+            status,
+        };
+        device.has_fusions().store(true, Release);
+        Ok(kernels)
+    }
+}
+
+impl Family {
+    /// The exact variants lack the fence that host memory needs.
+    pub fn exact(&self, topology: Topology) -> Option<&Variant<Args>> {
+        let place = [2, 4, 8].iter().position(|&world| world == topology.world)?;
+        (topology.link == Link::Peer).then(|| &self.exact[place])
+    }
+}
+
+/// Once this rank has launched, a load for one of its peers in the process could wait for that launch.
+/// So their GPUs get the kernels now, at a time when no pending call needs this thread.
+fn load_on_linked_gpus(queue: &Queue) -> Result<()> {
+    let (devices, start) = (queue.device().with_linked(), Instant::now());
+    while !devices.iter().all(has_them) {
+        if queue.stream().is_capturing() {
+            return Err(Error::FusionsNotLoaded { cause: "during a capture" });
+        }
+        if !devices.iter().any(Device::awaits_local_rank) {
+            let load = |device| Kernels::load(device, 1, true, Global::new(0)).map(drop);
+            return devices.iter().try_for_each(load);
+        }
+        if start.elapsed() > PATIENCE {
+            let cause = "while an earlier call waits for a rank of this process";
+            return Err(Error::FusionsNotLoaded { cause });
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    Ok(())
+}
+
+fn has_them(device: &Device) -> bool {
+    device.has_fusions().load(Acquire)
+}
+
+fn collective<K: Entry<Args = Args>>(
+    device: &Device,
+    ranks_per_gpu: usize,
+) -> Result<Variant<Args>> {
+    Variant::new(
+        device,
+        device.load_embedded::<K>()?,
+        ranks_per_gpu,
+        norm::shared_bytes(warp::SIZE, 0),
+    )
+}
