@@ -34,6 +34,9 @@ pub(super) enum Kind {
         hidden: usize,
         algorithm: Algorithm,
         is_split: bool,
+        is_sharded: bool,
+        /// Beside the output, with a scale for each row.
+        gives_fp8: bool,
     },
     AllGather,
     ReduceScatter(Op),
@@ -135,8 +138,7 @@ impl Batch {
             // Ranks must agree on whether a registered view is aligned.
             call.skew_seed *= usize::from(!is_registered || rng.bool());
             call.output_bytes = output_bytes;
-            output_bytes +=
-                (2 * (call.len + MAX_SKEW + 1) * call.dtype.size()).next_multiple_of(16);
+            output_bytes = (call.codes(0).end + MAX_SKEW + 1).next_multiple_of(16);
             call
         };
         Self { calls: (0..scale.calls).map(&mut call).collect(), output_bytes, is_registered }
@@ -172,14 +174,19 @@ impl Call {
                 Kind::AllReduce(adding, Method::Narrowed(pick(rng, &[Wire::F16, Wire::Bf16])))
             }
             7..12 => {
-                let (hidden, is_split) =
-                    ((len / rng.usize(1..=8)).clamp(1, 8192), rng.u8(..4) == 0);
+                let [is_split, is_sharded, gives_fp8] = [4, 3, 3].map(|odds| rng.u8(..odds) == 0);
+                // A sharded norm has a row of every rank in the workspace.
+                let longest = if is_sharded { 4096 / world } else { 8192 };
+                let hidden = (len / rng.usize(1..=8)).clamp(1, longest);
                 len -= len % hidden;
                 let algorithms = [OneShot, TwoShot, Auto, Pull];
+                let allowed = if is_sharded { 1..3 } else { is_split.into()..4 };
                 Kind::Norm {
                     hidden,
-                    algorithm: pick(rng, &algorithms[is_split.into()..]),
+                    algorithm: pick(rng, &algorithms[allowed]),
                     is_split,
+                    is_sharded,
+                    gives_fp8,
                 }
             }
             12 => Kind::AllGather,
@@ -219,6 +226,35 @@ impl Call {
     pub fn outputs(&self, rank: usize) -> Range<usize> {
         let start = self.output_bytes + self.skew(rank) * self.dtype.size();
         start..start + 2 * self.len * self.dtype.size()
+    }
+
+    /// Those after them for a norm's scales.
+    pub fn scales(&self) -> Range<usize> {
+        let start = self.output_bytes
+            + (2 * (self.len + MAX_SKEW + 1) * self.dtype.size()).next_multiple_of(16);
+        match self.kind {
+            Kind::Norm { hidden, gives_fp8: true, .. } => start..start + 4 * (self.len / hidden),
+            _ => start..start,
+        }
+    }
+
+    /// Those after the scales for its codes.
+    pub fn codes(&self, rank: usize) -> Range<usize> {
+        let scales = self.scales();
+        let start = (scales.end + 1).next_multiple_of(16) + self.skew(rank);
+        start..start + if scales.is_empty() { 0 } else { self.len }
+    }
+
+    /// The elements of a norm's residual that a rank holds.
+    pub fn residual(&self, rank: usize, world: usize) -> Range<usize> {
+        match self.kind {
+            Kind::Norm { hidden, is_sharded: true, .. } => {
+                let start = |rank: usize| rank * (self.len / hidden) / world * hidden;
+                start(rank)..start(rank + 1)
+            }
+            Kind::Norm { .. } => 0..self.len,
+            _ => 0..0,
+        }
     }
 
     /// The elements of a rank's result that the call writes, beside a norm's new residual.

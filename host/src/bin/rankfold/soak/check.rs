@@ -3,18 +3,21 @@
 use anyhow::{Result, bail};
 
 use super::calls::{Batch, Kind};
-use super::expected::Inputs;
+use super::expected::{Fp8, Inputs};
 
 /// Holds every byte of every rank's output arena to what it must be.
 pub(super) fn check(batch: &Batch, inputs: &Inputs, actual: &[Vec<u8>]) -> Result<()> {
     let ends = batch.calls.iter().skip(1).map(|call| call.output_bytes).chain([batch.output_bytes]);
     for (call, end) in batch.calls.iter().zip(ends) {
         let (results, dtype) = (inputs.results(call)?, call.dtype);
-        let mut normed = None;
-        if let Kind::Norm { hidden, .. } = call.kind {
+        let (mut normed, mut fp8) = (None, Fp8::default());
+        if let Kind::Norm { hidden, gives_fp8, .. } = call.kind {
             let first = normed.insert(&actual[0][call.outputs(0)][..results[0].len()]);
             if !inputs.is_norm_of(first, &inputs.shared_result(call)?, dtype, hidden) {
                 bail!("rank 0 has a wrong norm from {call:?}");
+            }
+            if gives_fp8 {
+                fp8 = Fp8::of(first, dtype, hidden);
             }
         }
         for (rank, (arena, result)) in actual.iter().zip(results).enumerate() {
@@ -28,8 +31,11 @@ pub(super) fn check(batch: &Batch, inputs: &Inputs, actual: &[Vec<u8>]) -> Resul
                 let bytes = written.start * dtype.size()..written.end * dtype.size();
                 place[bytes.clone()].copy_from_slice(&normed.unwrap_or(&result)[bytes]);
             }
-            if normed.is_some() {
-                after[..result.len()].copy_from_slice(&result);
+            let residual = call.residual(rank, actual.len());
+            let bytes = residual.start * dtype.size()..residual.end * dtype.size();
+            after[bytes.clone()].copy_from_slice(&result[bytes]);
+            for (place, bytes) in [(call.scales(), &fp8.scales), (call.codes(rank), &fp8.codes)] {
+                expected[place.start - call.output_bytes..][..place.len()].copy_from_slice(bytes);
             }
             if let Some(byte) =
                 expected.iter().zip(&arena[call.output_bytes..]).position(|(a, b)| a != b)

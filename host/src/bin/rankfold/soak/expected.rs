@@ -16,6 +16,34 @@ pub(super) struct Inputs {
     pub shared: [Vec<f32>; 3],
 }
 
+/// The bytes of a norm's output in E4M3, with a scale for each row.
+#[derive(Default)]
+pub(super) struct Fp8 {
+    pub scales: Vec<u8>,
+    pub codes: Vec<u8>,
+}
+
+impl Fp8 {
+    pub fn of(output: &[u8], dtype: Type, hidden: usize) -> Self {
+        let mut fp8 = Self::default();
+        for row in output.chunks(hidden * dtype.size()) {
+            let values = row.chunks(dtype.size()).map(|bytes| dtype.read(bytes));
+            let peak = values.clone().map(f32::abs).fold(0.0, f32::max);
+            let scale = (peak / 448.0).max(1.0 / (448.0 * 512.0));
+            fp8.scales.extend(scale.to_le_bytes());
+            fp8.codes.extend(values.map(|value| Self::code(value / scale)));
+        }
+        fp8
+    }
+
+    fn code(value: f32) -> u8 {
+        let size = value.abs().min(448.0);
+        let exponent = ((size.to_bits() >> 23) as i32 - 127).max(-6);
+        let eighths = (size * 2f32.powi(3 - exponent)).round_ties_even() as u8;
+        (8 * (exponent + 6) as u8 + eighths) | u8::from(value.is_sign_negative()) << 7
+    }
+}
+
 impl Type {
     pub fn round(self, value: f32) -> f32 {
         match self {

@@ -1,5 +1,7 @@
 //! Planted faults: one rank departs from a batch's first call, and no rank may get a result.
 
+use std::iter;
+
 use anyhow::{Result, bail, ensure};
 use fastrand::Rng;
 
@@ -63,9 +65,15 @@ impl Fault {
 pub(super) fn check_poison(batch: &Batch, rank: usize, world: usize, arena: &[u8]) -> Result<()> {
     for call in &batch.calls {
         let (outputs, size) = (&arena[call.outputs(rank)], call.dtype.size());
-        let residual = matches!(call.kind, Kind::Norm { .. }).then_some(call.len..2 * call.len);
-        let ranges = call.written(rank, world).into_iter().chain(residual);
-        let mut written = ranges.flat_map(|range| &outputs[range.start * size..range.end * size]);
+        let residual = call.residual(rank, world);
+        let ranges = call
+            .written(rank, world)
+            .into_iter()
+            .chain(iter::once(call.len + residual.start..call.len + residual.end));
+        let mut written = ranges
+            .flat_map(|range| &outputs[range.start * size..range.end * size])
+            .chain(&arena[call.scales()])
+            .chain(&arena[call.codes(rank)]);
         ensure!(written.all(|&byte| byte == u8::MAX), "rank {rank} has no poison from {call:?}");
     }
     Ok(())

@@ -13,8 +13,8 @@ use super::expected::{EPSILON, Inputs, factor};
 use super::faults::{Fault, check_poison};
 use rankfold::internal::{self, cast, cast_mut};
 use rankfold::{
-    Buffer, Communicator, Element, Function, Graph, InOut, Op, Queue, RmsNorm, Shape, Steps, View,
-    ViewMut, bf16, f16,
+    Buffer, Communicator, Element, Fp8Scaling, Function, Graph, InOut, Op, Queue, RmsNorm, Shape,
+    Steps, View, ViewMut, bf16, f16,
 };
 
 pub(super) struct Rig {
@@ -74,6 +74,7 @@ impl Rig {
                         .concat(),
                 )
             };
+            queue.load_fusions()?;
             Ok(Rank {
                 steps: Steps::new(queue)?,
                 gate: internal::load::<Gate>(queue.device())?,
@@ -175,8 +176,10 @@ impl Rank {
             (cast(arenas.input.slice(start..)?), cast(arenas.input.slice(half + start..)?));
         let (rank, world) = (comm.rank(), comm.world_size());
         let (input, own_part) = (own.slice(call.input(rank))?, call.part(rank, world));
+        let (scales, codes) = (call.scales(), call.codes(rank));
+        let (outputs, fp8) = arenas.output.slice_mut(..)?.split_at(scales.start)?;
         let (mut output, new_residual) =
-            cast_mut::<T>(arenas.output.slice_mut(call.outputs(rank))?).split_at(call.len)?;
+            cast_mut::<T>(outputs.slice(call.outputs(rank))?).split_at(call.len)?;
         if let Some((_, patience_ns)) = call.late.filter(|late| late.0 == rank) {
             let args =
                 GateArgs { word: Global::new(self.closed.address()), open_at: 1, patience_ns };
@@ -220,10 +223,21 @@ impl Rank {
                 .recv(output, (rank + world - distance) % world)
                 .end(),
             Kind::Barrier => comm.barrier(),
-            Kind::Norm { hidden, algorithm, is_split } => {
-                let residual = (shared.slice(call.start..call.start + call.len)?, new_residual);
+            Kind::Norm { hidden, algorithm, is_split, is_sharded, gives_fp8 } => {
+                let own = call.residual(rank, world);
+                let residual =
+                    (shared.slice(call.start..)?.slice(own.clone())?, new_residual.slice(own)?);
                 let (values, sum) = (pair(call, input, output), Op::Sum.using(algorithm));
-                let norm = RmsNorm::new(hidden, shared.slice(..hidden)?, EPSILON);
+                let mut norm = RmsNorm::new(hidden, shared.slice(..hidden)?, EPSILON);
+                if is_sharded {
+                    norm = norm.sharded_residual();
+                }
+                if gives_fp8 {
+                    let (before, after) = fp8.split_at(codes.start - scales.start)?;
+                    let (codes, scales) =
+                        (after.slice(..codes.len())?, before.slice(..scales.len())?);
+                    norm = norm.fp8(cast_mut(codes), cast_mut(scales), Fp8Scaling::PerToken);
+                }
                 if is_split {
                     comm.all_reduce_rms_norm_split(values, residual, &norm, sum, || ())
                 } else {
