@@ -4,6 +4,7 @@
 //! ranks or on none, and all of them fall back to the next attempt together.
 
 use std::collections::BTreeSet;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -15,7 +16,6 @@ use crate::bootstrap::{Bootstrap, Liveness, StepError, agree};
 use crate::collective::{Kernels, Rank, norm};
 use crate::log::{self, log};
 use crate::plan::{Placement, Topology, shared_gpu};
-use crate::runtime::LocalGroups;
 use crate::transport::{Layout, Member};
 use crate::{Communicator, CommunicatorBuilder, Error, Link, Mapping, Queue, Result};
 
@@ -60,6 +60,8 @@ struct Sites {
     /// Whether some have joined as threads of one process.
     has_joined_threads: bool,
     is_pcie: bool,
+    /// A random number that names the group.
+    token: u64,
 }
 
 impl Attempt {
@@ -166,8 +168,9 @@ impl Setup<'_> {
         }
         let is_pcie =
             |queue: &Queue| uuids.iter().any(|&uuid| queue.device().gpu().reaches_over_pcie(uuid));
-        let is_pcie =
-            self.agree(Attempt::Host, Ok(self.queues.iter().any(is_pcie)))?.contains(&true);
+        let own = (self.queues.iter().any(is_pcie), RandomState::new().hash_one(()));
+        let answers = self.agree(Attempt::Host, Ok(own))?;
+        let (is_pcie, token) = (answers.iter().any(|answer| answer.0), answers[0].1);
         if is_pcie {
             log!(
                 info,
@@ -201,7 +204,13 @@ impl Setup<'_> {
         let processes: BTreeSet<_> = all.iter().map(|(_, (_, process))| process).collect();
         let has_joined_threads =
             matches!(self.memory, Memory::Exported) && processes.len() < self.world;
-        Ok(Sites { placements, has_joined_threads, are_apart: uuids.len() == self.world, is_pcie })
+        Ok(Sites {
+            placements,
+            has_joined_threads,
+            are_apart: uuids.len() == self.world,
+            is_pcie,
+            token,
+        })
     }
 
     fn attempt(&self, attempt: Attempt, sites: &Sites) -> Result<Vec<Communicator>, StepError> {
@@ -224,9 +233,11 @@ impl Setup<'_> {
         let kernels = self.queues.iter().zip(placements).map(load).collect();
         let kernels: Vec<_> = self.step(attempt, "loaded the kernels", kernels)?;
         let group = Arc::new(self.make_group(attempt, topology.layout, sites.are_apart)?);
-        LocalGroups::add(&Vec::from_iter(group.workspaces.iter().map(|each| &each.activity)));
+        group.workspaces.iter().for_each(|each| each.activity.add_to_local_group(sites.token));
+        let has_fusions = self.queues.iter().try_for_each(norm::fusions::load_if_linked);
         let indices = Vec::from_iter(0..self.queues.len());
-        self.step(attempt, "cleared the workspaces", group.reset(&indices, builder.join_timeout))?;
+        let cleared = group.reset(&indices, builder.join_timeout).and(has_fusions);
+        self.step(attempt, "cleared the workspaces", cleared)?;
 
         let communicator = |(index, (kernels, &placement)): (usize, (Kernels, &Placement))| {
             let (workspace, addresses) = (&group.workspaces[index], &group.addresses[index]);

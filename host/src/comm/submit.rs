@@ -68,6 +68,7 @@ impl Communicator {
         let activity = &self.rank.member.workspace().activity;
         let mut latest = activity.lock();
         latest.calls += 1;
+        latest.progress.collectives += u64::from(info.compares);
         if activity.order.is_none() {
             latest.continue_on(self.queue())?;
         }

@@ -30,7 +30,14 @@ pub(crate) struct Latest {
     graph_blockers: usize,
     /// How many have been enqueued or captured.
     pub calls: u64,
-    /// How many graphs with its calls have been replayed.
+    pub progress: Progress,
+}
+
+/// What a rank has enqueued or captured since its last reset, of the calls that all ranks make.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Progress {
+    pub collectives: u64,
+    /// Of graphs with its calls.
     replays: u64,
 }
 
@@ -56,7 +63,7 @@ impl Activity {
             named: queue.downgrade(),
             graph_blockers: 0,
             calls: 0,
-            replays: 0,
+            progress: Progress::default(),
         });
         Arc::new(Self { queue: queue.clone(), order, latest })
     }
@@ -99,7 +106,7 @@ impl Activity {
         if self.order.is_none() {
             queues.try_for_each(|queue| latest.enqueue_on(queue))?;
         }
-        latest.replays += 1;
+        latest.progress.replays += 1;
         Ok(latest)
     }
 
@@ -123,10 +130,6 @@ impl Activity {
 }
 
 impl Latest {
-    pub(super) fn calls_and_replays(&self) -> (u64, u64) {
-        (self.calls, self.replays)
-    }
-
     /// Notes a call on `queue`, and returns whether the last that was noted was on another.
     #[inline]
     pub fn name(&mut self, queue: &Queue) -> bool {

@@ -4,7 +4,6 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use super::LocalGroups;
 use super::retired::Retired;
 use crate::backend::{Gpu, Info};
 use crate::{Emulator, Error, Result};
@@ -16,7 +15,6 @@ pub struct Device(Arc<Inner>);
 struct Inner {
     gpu: Arc<dyn Gpu>,
     retired: Retired,
-    local_groups: LocalGroups,
     has_fusions: AtomicBool,
     #[cfg(feature = "cuda")]
     partitions: std::sync::Mutex<Vec<Vec<Device>>>,
@@ -100,7 +98,6 @@ impl Device {
         Self(Arc::new(Inner {
             gpu,
             retired: Retired::default(),
-            local_groups: LocalGroups::default(),
             has_fusions: false.into(),
             #[cfg(feature = "cuda")]
             partitions: Default::default(),
@@ -115,8 +112,9 @@ impl Device {
         &self.0.retired
     }
 
-    pub(super) fn local_groups(&self) -> &LocalGroups {
-        &self.0.local_groups
+    /// What tells it from every other that lives.
+    pub(super) fn address(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
     }
 
     /// Whether the kernels of the norm's fusions are on it, so that a queue gets them without a wait.

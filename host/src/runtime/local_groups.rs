@@ -8,25 +8,26 @@ use std::sync::{Arc, Mutex, Weak};
 use super::Activity;
 use crate::{Device, lock};
 
-/// For each set-up that has a rank on one GPU, all the ranks that it made.
-#[derive(Default)]
-pub(crate) struct LocalGroups(Mutex<Vec<Vec<Weak<Activity>>>>);
+static LOCAL_RANKS: Mutex<Vec<LocalRank>> = Mutex::new(Vec::new());
 
-impl LocalGroups {
-    /// Tells each one's GPU of the `ranks` of one set-up.
-    pub fn add(ranks: &[&Arc<Activity>]) {
-        for rank in ranks {
-            let mut groups = lock(&rank.device().local_groups().0);
-            groups.retain(|group| group.iter().any(|rank| rank.strong_count() > 0));
-            if !groups.iter().any(|group| group[0].as_ptr() == Arc::as_ptr(ranks[0])) {
-                groups.push(ranks.iter().copied().map(Arc::downgrade).collect());
-            }
-        }
-    }
+/// A rank of this process. It keeps nothing alive.
+#[derive(Clone)]
+struct LocalRank {
+    group: u64,
+    device: usize,
+    activity: Weak<Activity>,
+}
 
-    fn live(&self) -> Vec<Vec<Arc<Activity>>> {
-        let groups = lock(&self.0).clone();
-        groups.iter().map(|group| group.iter().filter_map(Weak::upgrade).collect()).collect()
+impl Activity {
+    /// Lists the rank with the others of the process that give the same `group`.
+    pub fn add_to_local_group(self: &Arc<Self>, group: u64) {
+        let mut ranks = lock(&LOCAL_RANKS);
+        ranks.retain(|rank| rank.activity.strong_count() > 0);
+        ranks.push(LocalRank {
+            group,
+            device: self.device().address(),
+            activity: Arc::downgrade(self),
+        });
     }
 }
 
@@ -35,7 +36,7 @@ impl Device {
     pub(crate) fn with_linked(&self) -> Vec<Self> {
         let (mut devices, mut visited) = (vec![self.clone()], 0);
         while let Some(device) = devices.get(visited) {
-            for rank in device.local_groups().live().concat() {
+            for rank in device.local_groups().concat() {
                 if !devices.contains(rank.device()) {
                     devices.push(rank.device().clone());
                 }
@@ -45,12 +46,23 @@ impl Device {
         devices
     }
 
-    /// Whether a group here has a pending call that a rank of this process has yet to make.
+    /// Whether a group here has a pending collective that a rank of this process has yet to make.
     pub(crate) fn awaits_local_rank(&self) -> bool {
-        self.local_groups().live().iter().any(|group| {
-            let counts = Vec::from_iter(group.iter().map(|rank| rank.lock().calls_and_replays()));
-            counts.iter().any(|&count| count != counts[0])
+        self.local_groups().iter().any(|group| {
+            let progress = Vec::from_iter(group.iter().map(|rank| rank.lock().progress));
+            progress.iter().any(|&each| each != progress[0])
                 && !group.iter().all(|rank| rank.is_idle())
         })
+    }
+
+    /// For each rank on this GPU, the ranks that its group has in this process.
+    fn local_groups(&self) -> Vec<Vec<Arc<Activity>>> {
+        let mut ranks = lock(&LOCAL_RANKS).clone();
+        ranks.retain(|rank| rank.activity.strong_count() > 0);
+        let group_of = |own: &LocalRank| {
+            let members = ranks.iter().filter(|rank| rank.group == own.group);
+            members.filter_map(|rank| rank.activity.upgrade()).collect()
+        };
+        ranks.iter().filter(|rank| rank.device == self.address()).map(group_of).collect()
     }
 }

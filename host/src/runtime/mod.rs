@@ -37,7 +37,6 @@ pub use function::Function;
 pub use graph::Graph;
 pub use in_out::InOut;
 pub(crate) use index_status::IndexStatus;
-pub(crate) use local_groups::LocalGroups;
 pub use queue::Queue;
 pub(crate) use queue::{LockedQueue, WeakQueue};
 pub(crate) use status::{Status, Timeouts};

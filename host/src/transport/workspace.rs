@@ -147,6 +147,7 @@ impl Workspace {
 
     /// Puts the workspace into its first state, and waits. Every rank's queue must be idle.
     pub fn reset(&self, addresses: &Addresses) -> Result<()> {
+        self.activity.lock().progress = Default::default();
         let mut control = [0; CONTROL_BYTES];
         for (entry, address) in control.as_chunks_mut().0.iter_mut().zip(&addresses.workspaces) {
             *entry = address.to_le_bytes();

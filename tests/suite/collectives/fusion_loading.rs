@@ -3,7 +3,8 @@
 use std::thread;
 use std::time::Duration;
 
-use rankfold::{Buffer, Communicator, Error, F8E4M3, Op, Queue, Result, RmsNorm};
+use rankfold::{Buffer, Communicator, Error, F8E4M3, Id, Op, Queue, Result, RmsNorm};
+use rankfold_tests::backend::builder;
 use rankfold_tests::children::Children;
 use rankfold_tests::on_both;
 
@@ -85,6 +86,53 @@ on_both! {
             for (comm, row) in ranks.iter_mut().zip(&mut rows) {
                 row.fused(comm).unwrap();
             }
+            rows.iter().for_each(Row::check);
+        });
+    }
+
+    fn sends_and_a_failure_do_not_hide_who_is_ahead(backend) {
+        Children::new(1).run(|_| {
+            let mut ranks = backend.group(2);
+            let mut rows = Row::of_each(&ranks);
+            (0..2).for_each(|_| ranks[0].barrier().unwrap());
+            ranks[0].abort_handle().abort();
+            Communicator::reset_all(&mut ranks).unwrap();
+            ranks[0].group().send(&rows[0].x, 1).send(&rows[0].x, 1).end().unwrap();
+            (0..2).for_each(|_| ranks[1].recv(&mut rows[1].x, 0).unwrap());
+            ranks[1].barrier().unwrap();
+            assert!(matches!(rows[1].fused(&mut ranks[1]), Err(Error::FusionsNotLoaded { .. })));
+            ranks[0].barrier().unwrap();
+            ranks.iter_mut().zip(&mut rows).for_each(|(comm, row)| row.fused(comm).unwrap());
+            rows.iter().for_each(Row::check);
+        });
+    }
+
+    fn ranks_that_join_as_threads_know_of_each_other(backend) {
+        Children::new(1).run(|_| {
+            let (devices, id) = (backend.devices(2), Id::new().unwrap());
+            let mut ranks = thread::scope(|scope| {
+                let (devices, id) = (&devices, &id);
+                let joins = [0, 1].map(|rank| scope.spawn(move || builder().join(&Queue::new(&devices[rank])?, rank, 2, id)));
+                joins.map(|join| join.join().unwrap().unwrap())
+            });
+            let mut rows = Row::of_each(&ranks);
+            ranks[0].barrier().unwrap();
+            assert!(matches!(rows[0].fused(&mut ranks[0]), Err(Error::FusionsNotLoaded { .. })));
+            ranks[1].barrier().unwrap();
+            ranks.iter_mut().zip(&mut rows).for_each(|(comm, row)| row.fused(comm).unwrap());
+            rows.iter().for_each(Row::check);
+        });
+    }
+
+    fn one_rank_that_has_them_does_not_leave_its_peers_behind(backend) {
+        Children::new(2).run(|me| {
+            let queues = Vec::from_iter(backend.devices(2).iter().map(|device| Queue::new(device).unwrap()));
+            let load_if = |is_due: bool| is_due.then(|| queues[0].load_fusions().unwrap());
+            load_if(me.rank == 0);
+            let mut ranks = builder().for_queues(&queues).unwrap();
+            load_if(me.rank == 1);
+            let mut rows = Row::of_each(&ranks);
+            ranks.iter_mut().zip(&mut rows).for_each(|(comm, row)| row.fused(comm).unwrap());
             rows.iter().for_each(Row::check);
         });
     }

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 
+use bytemuck::Pod;
 use cudarc::driver::{DevicePtr, DevicePtrMut};
 
 use super::super::stream::{Lent, Stream};
@@ -68,9 +69,9 @@ impl<'a, T> RmsNorm<'a, T> {
         Self { weight_offset: Some(weight_offset), ..self }
     }
 
-    /// See [`crate::RmsNorm::fp8`]. `C` is any type of one byte. Set it last, and pass the result to the
+    /// See [`crate::RmsNorm::fp8`]. `C` is any `Pod` of one byte. Set it last, and pass the result to the
     /// call.
-    pub fn fp8<C: 'a>(
+    pub fn fp8<C: Pod>(
         self,
         codes: &'a mut impl DevicePtrMut<C>,
         scales: &'a mut impl DevicePtrMut<f32>,
@@ -82,7 +83,7 @@ impl<'a, T> RmsNorm<'a, T> {
     }
 
     /// The same for [`crate::RmsNorm::fp8_static`].
-    pub fn fp8_static<C: 'a>(
+    pub fn fp8_static<C: Pod>(
         self,
         codes: &'a mut impl DevicePtrMut<C>,
         scale: &'a (impl DevicePtr<f32> + Sync),
@@ -160,7 +161,7 @@ impl<'a, T> RmsNorm<'a, T> {
         Self { weight, bias: None, epsilon, weight_offset: None, fusions }
     }
 
-    fn with_codes<C: 'a>(
+    fn with_codes<C: Pod>(
         mut self,
         codes: &'a mut impl DevicePtrMut<C>,
         fp8: Fp8<Option<Input<'a, T>>>,

@@ -46,18 +46,34 @@ pub(super) struct Family {
 
 /// Loads them for `queue`, unless that has been done.
 pub(crate) fn load(queue: &Queue) -> Result<()> {
-    if Kernels::loaded(queue).is_some() {
-        return Ok(());
-    }
     if !has_them(queue.device()) {
         queue.refuse_during_capture("load kernels")?;
     }
-    Kernels::install(queue)
+    Kernels::of(queue).map(drop)
 }
 
-/// Has kernels that are loaded follow a change in the queue's [settings](alone::settings_of).
+/// Linked GPUs have them all or none, since a rank that has them launches at once. A new group links its own.
+pub(crate) fn load_if_linked(queue: &Queue) -> Result<()> {
+    match queue.device().with_linked().iter().any(has_them) {
+        true => load_on_linked_gpus(queue),
+        false => Ok(()),
+    }
+}
+
+/// Readies a queue for them, and has those that are loaded follow a change in its [settings](alone::settings_of).
 pub(in crate::collective::norm) fn follow_settings(queue: &Queue) -> Result<()> {
+    // By their first use, a new page of pinned memory could wait for a peer's call.
+    index_status(queue)?;
     Kernels::loaded(queue).map_or(Ok(()), |_| Kernels::install(queue))
+}
+
+fn index_status(queue: &Queue) -> Result<Global<u32>> {
+    let known = queue.state().index_status.as_ref().map(|status| status.0.address());
+    let new = || {
+        let word = IndexStatus(queue.stream().host_words()?);
+        Ok(queue.state().index_status.get_or_insert(word).0.address())
+    };
+    known.map_or_else(new, Ok).map(Global::new)
 }
 
 impl Kernels {
@@ -77,9 +93,7 @@ impl Kernels {
 
     fn install(queue: &Queue) -> Result<()> {
         let (ranks, dependent) = alone::settings_of(queue).unwrap_or((1, true));
-        let word = IndexStatus(queue.stream().host_words()?);
-        let status = Global::new(queue.state().index_status.get_or_insert(word).0.address());
-        let kernels = Self::load(queue.device(), ranks, dependent, status)?;
+        let kernels = Self::load(queue.device(), ranks, dependent, index_status(queue)?)?;
         *queue.norm_fusions_slot() = Some(Arc::new(kernels));
         Ok(())
     }

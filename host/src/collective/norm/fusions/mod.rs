@@ -16,7 +16,7 @@ pub(crate) use arguments::Arguments;
 use exchange::Exchange;
 use kernels::Kernels;
 pub(super) use kernels::follow_settings;
-pub(crate) use kernels::load;
+pub(crate) use kernels::{load, load_if_linked};
 pub(crate) use local::run_alone;
 pub use parameters::Fp8Scaling;
 pub(crate) use parameters::{Experts, Extent, FirstNorm, Fp8, Fusions, Tensor, own_rows};
