@@ -1,9 +1,11 @@
 #!/usr/bin/env bash
 # Runs a bundle made by `cargo xtask bundle` on this machine's GPUs.
 # Usage: run.sh [PART...]    parts: test, test-sm80, examples, libnccl (the default is these),
-#   torch-suite (needs the package expecttest), torch-programs, cupy, sanitize, bench
+#   torch-suite (needs the package expecttest), torch-programs, cupy, sanitize, bench,
+#   unpack (only fills the folder `files` beside this script, as every part does)
 set -uo pipefail
-here=$(cd "$(dirname "$0")" && pwd) || exit
+here=$(cd "$(dirname "$0")" && pwd)/files || exit
+mkdir -p "$here" && tar --no-same-owner -C "$here" -xJf - <"$here.tar.xz" || exit
 export RANKFOLD_BIN=$here/rankfold
 # Ranks that share a GPU need a hardware queue each.
 export CUDA_DEVICE_MAX_CONNECTIONS=32
@@ -41,17 +43,23 @@ preloaded() { LD_PRELOAD=$here/nccl/libnccl.so.2 "$@"; }
 
 # The short tests: the tools slow kernels down by orders of magnitude.
 sanitize() {
-  local tool status=0
+  local tool name status=0 names=(
+    min_and_max_keep_nan_and_order_zeros lengths_need_not_divide_evenly beyond_the_workspace_goes_in_chunks
+    spare_threads_stay_for_the_reduction either_buffer_may_be_misaligned views_may_be_misaligned_or_in_place
+    in_place_no_rank_reads_a_result bytes_are_copied_from_and_to_any_offset every_bit_pattern_is_data
+    the_raw_calls_take_what_nccls_do a_ring_of_sends_beyond_the_workspace_does_not_wait_for_itself
+    a_wild_row_spoils_only_itself fewer_rows_than_ranks every_fast_kernel_takes_every_fusion
+    the_first_of_equal_magnitudes_are_kept the_residual_is_added_back keeping_nothing_expands_to_zeros
+    the_range_covers_more_than_one_warp has_the_bits_of_the_whole_and_a_part_of_its_state
+    graphs_of_a_micro_batch_and_of_the_step_replay_in_any_number in_any_mix_of_calls_grids_and_graphs
+  )
+  # A filter that matches no test would pass.
+  for name in "${names[@]}"; do
+    [[ $("$here/tests/suite" --list "$name::gpu") = *": test"* ]] || { echo "there is no test $name" >&2; return 1; }
+  done
   for tool in memcheck racecheck synccheck initcheck; do
-    compute-sanitizer --tool "$tool" --error-exitcode 1 "$here/tests/suite" --test-threads=1 \
-      min_and_max_keep_nan_and_order_zeros::gpu lengths_need_not_divide_evenly::gpu \
-      beyond_the_workspace_goes_in_chunks::gpu spare_threads_stay_for_the_reduction::gpu \
-      either_buffer_may_be_misaligned::gpu views_may_be_misaligned_or_in_place::gpu \
-      in_place_no_rank_reads_a_result::gpu bytes_are_copied_from_and_to_any_offset::gpu \
-      the_first_of_equal_magnitudes_are_kept::gpu the_residual_is_added_back::gpu \
-      keeping_nothing_expands_to_zeros::gpu the_range_covers_more_than_one_warp::gpu \
-      a_wild_row_spoils_only_itself::gpu fewer_rows_than_ranks::gpu \
-      every_bit_pattern_is_data::gpu the_raw_calls_take_what_nccls_do::gpu || status=1
+    compute-sanitizer --tool "$tool" --error-exitcode 1 "$here/tests/suite" --test-threads=1 "${names[@]/%/::gpu}" ||
+      status=1
   done
   return $status
 }
@@ -70,6 +78,7 @@ for part; do
     cupy) preloaded python3 "$here/frameworks/cupy_program.py" ;;
     sanitize) sanitize ;;
     bench) "$here/rankfold" bench ;;
+    unpack) ;;
     *) echo "there is no such part" >&2; false ;;
   esac || failed+=("$part")
 done

@@ -32,8 +32,8 @@ With NCCL_DEBUG=INFO, each rank prints that rankfold is in use. To build against
     Ok(())
 }
 
-/// Writes `libnccl.so.2`, the link `libnccl.so` and `nccl.h`, and gives their size.
-pub fn write(dir: &Path) -> Result<u64> {
+/// Writes `libnccl.so.2`, the link `libnccl.so` and `nccl.h`.
+pub fn write(dir: &Path) -> Result<()> {
     let cannot_write = || format!("cannot write to {}", dir.display());
     fs::create_dir_all(dir).with_context(cannot_write)?;
     let mut build = cargo();
@@ -53,12 +53,12 @@ pub fn write(dir: &Path) -> Result<u64> {
     let library = Path::new(library.context("cargo built no libnccl.so")?);
 
     // Each is renamed into place, because a running job may have the old library mapped.
-    let (staging, mut bytes) = (tempfile::tempdir_in(dir).with_context(cannot_write)?, 0);
-    bytes += fs::copy(library, staging.path().join("libnccl.so.2"))?;
-    bytes += fs::copy(root().join("host/nccl/include/nccl.h"), staging.path().join("nccl.h"))?;
+    let staging = tempfile::tempdir_in(dir).with_context(cannot_write)?;
+    fs::copy(library, staging.path().join("libnccl.so.2"))?;
+    fs::copy(root().join("host/nccl/include/nccl.h"), staging.path().join("nccl.h"))?;
     std::os::unix::fs::symlink("libnccl.so.2", staging.path().join("libnccl.so"))?;
     for name in ["libnccl.so.2", "libnccl.so", "nccl.h"] {
         fs::rename(staging.path().join(name), dir.join(name)).with_context(cannot_write)?;
     }
-    Ok(bytes)
+    Ok(())
 }
