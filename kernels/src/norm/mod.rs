@@ -174,7 +174,7 @@ macro_rules! collective {
     };
 }
 
-collective!(OneShot, ONE_SHOT_REGISTERS, 1, |_| 1, source::OneShot);
+collective!(OneShot, ONE_SHOT_REGISTERS, 1, |_| 1, source::OneShot::new);
 collective!(
     TwoShot,
     TWO_SHOT_REGISTERS,

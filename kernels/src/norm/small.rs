@@ -39,7 +39,7 @@ impl<const N: usize, const TWO_SHOT: bool> Kernel for Small<N, TWO_SHOT> {
                         normalise::<_, _, true, _, _>(at, Some(comm.rank), wait, open)
                     } else {
                         let at = Place::<1, true> { t, rows, width: 1 };
-                        let open = |phase| source::OneShot(open(phase));
+                        let open = |phase| source::OneShot::new(open(phase));
                         normalise::<_, _, true, _, _>(at, None, wait, open)
                     }
                 },

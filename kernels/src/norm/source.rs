@@ -40,7 +40,9 @@ pub(super) trait Source<const N: usize, const FAST: bool> {
 
 pub(super) struct Local;
 
-pub(super) struct OneShot<'a, const N: usize, const EXACT: bool>(pub Lamport<'a, N, EXACT>);
+pub(super) struct OneShot<'a, const N: usize, const EXACT: bool> {
+    lamport: Lamport<'a, N, EXACT>,
+}
 
 /// Without `SENDS`, an earlier launch has done that part.
 pub(super) struct TwoShot<'a, const N: usize, const EXACT: bool, const SENDS: bool> {
@@ -48,6 +50,24 @@ pub(super) struct TwoShot<'a, const N: usize, const EXACT: bool, const SENDS: bo
     /// This rank's latest result.
     sum: Payload,
 }
+
+/// The methods that a source leaves to its field `lamport`.
+macro_rules! through_lamport {
+    () => {
+        #[inline(always)]
+        unsafe fn next_round(&mut self) {
+            // SAFETY: the caller brings the whole block.
+            unsafe { self.lamport.next_round() }
+        }
+
+        #[inline(always)]
+        fn has_expired(&self) -> bool {
+            self.lamport.has_expired()
+        }
+    };
+}
+
+pub(super) use through_lamport;
 
 impl<'a, const N: usize, const FAST: bool> Input<'a, N, FAST> {
     /// # Safety
@@ -122,10 +142,17 @@ impl<const N: usize, const FAST: bool> Source<N, FAST> for Local {
     }
 }
 
+impl<'a, const N: usize, const EXACT: bool> OneShot<'a, N, EXACT> {
+    #[inline(always)]
+    pub fn new(lamport: Lamport<'a, N, EXACT>) -> Self {
+        Self { lamport }
+    }
+}
+
 impl<const N: usize, const EXACT: bool> Source<1, EXACT> for OneShot<'_, N, EXACT> {
     #[inline(always)]
     unsafe fn send(&mut self, input: &Input<'_, 1, EXACT>) {
-        let lamport = &mut self.0;
+        let lamport = &mut self.lamport;
         for load in 0..input.at.loads() {
             let column = input.attend(lamport, load);
             let slot = lamport.slot(column, lamport.ranks.0.rank);
@@ -139,31 +166,22 @@ impl<const N: usize, const EXACT: bool> Source<1, EXACT> for OneShot<'_, N, EXAC
         // SAFETY: the launch's conditions cover the input and the slots.
         unsafe {
             let own = Payload::new(input.batch(load, 0)[0]);
-            let column = input.attend(&mut self.0, load);
-            let sum = self.0.take_and_fold(
+            let column = input.attend(&mut self.lamport, load);
+            let sum = self.lamport.take_and_fold(
                 column,
                 own,
-                self.0.skipped_rank(false),
+                self.lamport.skipped_rank(false),
                 input.at.rows.dtype,
                 ReduceOp::Sum,
             );
             if input.is_last(load) {
-                self.0.admit_next_launch();
+                self.lamport.admit_next_launch();
             }
             [sum]
         }
     }
 
-    #[inline(always)]
-    unsafe fn next_round(&mut self) {
-        // SAFETY: the caller brings the whole block.
-        unsafe { self.0.next_round() }
-    }
-
-    #[inline(always)]
-    fn has_expired(&self) -> bool {
-        self.0.has_expired()
-    }
+    through_lamport!();
 }
 
 impl<'a, const N: usize, const EXACT: bool, const SENDS: bool> TwoShot<'a, N, EXACT, SENDS> {
@@ -233,14 +251,5 @@ impl<const N: usize, const EXACT: bool, const SENDS: bool> Source<N, EXACT>
         }
     }
 
-    #[inline(always)]
-    unsafe fn next_round(&mut self) {
-        // SAFETY: the caller brings the whole block.
-        unsafe { self.lamport.next_round() }
-    }
-
-    #[inline(always)]
-    fn has_expired(&self) -> bool {
-        self.lamport.has_expired()
-    }
+    through_lamport!();
 }

@@ -9,9 +9,10 @@
 //! the codes if it has any. Codes take half the room, so of eight neighbouring columns, four carry
 //! the codes of all, one a scale where that changes, and the others nothing.
 
-use super::source::{Row, RowNumbers, Source, through_lamport};
+use super::source::{Row, RowNumbers, Source};
 use crate::Pack;
 use crate::arch::target::opaque;
+use crate::norm::source::through_lamport;
 use crate::protocol::lamport::{Lamport, Payload, SENTINEL, SLOT_STRIDE};
 use crate::unroll::{rolled, unroll};
 

@@ -7,6 +7,7 @@ use super::Fusions;
 use crate::Pack;
 use crate::arch::target::opaque;
 use crate::norm::place::Place;
+use crate::norm::source::through_lamport;
 use crate::protocol::chunks::Cursor;
 use crate::protocol::lamport::{Lamport, NOBODY, Payload, SLOT_STRIDE};
 use crate::reduce_op::ReduceOp;
@@ -81,24 +82,6 @@ pub(super) struct TwoShot<'a, const N: usize, const EXACT: bool> {
     /// This rank's latest result.
     sum: Payload,
 }
-
-/// The methods that a source leaves to its field `lamport`.
-macro_rules! through_lamport {
-    () => {
-        #[inline(always)]
-        unsafe fn next_round(&mut self) {
-            // SAFETY: the caller brings the whole block.
-            unsafe { self.lamport.next_round() }
-        }
-
-        #[inline(always)]
-        fn has_expired(&self) -> bool {
-            self.lamport.has_expired()
-        }
-    };
-}
-
-pub(super) use through_lamport;
 
 impl<'a, const N: usize, const FAST: bool> Row<'a, N, FAST> {
     #[inline(always)]

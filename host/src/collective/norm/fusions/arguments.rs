@@ -104,7 +104,7 @@ impl<'a> Arguments<'a> {
         let word = flags
             .into_iter()
             .fold(numbers << 3 | scaling, |word, flag| word << 1 | u32::from(flag));
-        self.epilogue.add_to(signature).with(Field::CONTEXT, word)
+        signature.with(Field::CONTEXT, word)
     }
 
     /// All that the call uses beside its input and its output.

@@ -24,7 +24,7 @@ use shards::Shards;
 
 use super::{AllReduceRmsNorm, chunk_rows};
 use crate::collective::operands::Operands;
-use crate::collective::{AllReduce, Call, Collective, Kind, Launcher, Rank, Signature};
+use crate::collective::{AllReduce, Call, Collective, Launcher, Rank, Signature};
 use crate::plan::{AllReduceRequest, Pattern, Plan, Protocol, Registered};
 use crate::runtime::{DataType, Region};
 use crate::{Algorithm, Error, Op, Reduction, Result};
@@ -63,14 +63,9 @@ impl Collective for WithFusions<'_> {
     fn signature(&self, rank: &Rank, call: &Call<'_>, plan: Plan) -> Signature {
         // The ranks may have different numbers of experts' rows.
         let input = if self.arguments.fusions.experts.is_some() { call.output } else { call.input };
-        let plain = AllReduce(self.reduction).signature(rank, &Call { input, ..*call }, plan);
-        let kind = if call.between.is_some() {
-            Kind::SplitAllReduceRmsNorm
-        } else {
-            Kind::AllReduceRmsNorm
-        };
+        let plain = self.plain().signature(rank, &Call { input, ..*call }, plan);
         let data_type = call.element.as_float().map_or(DataType::F32, DataType::from);
-        Signature { kind, details: self.arguments.add_to(plain.details, data_type), ..plain }
+        Signature { details: self.arguments.add_to(plain.details, data_type), ..plain }
     }
 
     unsafe fn launch(&self, on: &Launcher<'_>, call: &Call<'_>, plan: Plan) -> Result<()> {
