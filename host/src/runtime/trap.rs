@@ -43,12 +43,13 @@ fn run() {
                     true => format!("traps in {delay:?} unless its communicator is aborted"),
                     false => "now traps".into(),
                 };
-                // A closed standard error must not keep the trap from coming.
-                let _ = writeln!(
-                    io::stderr(),
+                // One write keeps the lines of several ranks apart.
+                let line = format!(
                     "rankfold: {error}. The call {when}, so that every wait in its CUDA context \
-                     fails (see `CommunicatorBuilder::trap_on_failure`)."
+                     fails (see `CommunicatorBuilder::trap_on_failure`).\n"
                 );
+                // A closed standard error must not keep the trap from coming.
+                let _ = io::stderr().write_all(line.as_bytes());
             });
         }
     }

@@ -153,6 +153,24 @@ CASE(a_ring_can_receive_into_what_it_sends) {
     EACH_RANK CHECK(synchronize(streams[r]) && holds(in[r], values[(r + WORLD - 1) % WORLD], LEN));
 }
 
+/* PyTorch's pipelines begin like this, with one tensor for both neighbours. */
+CASE(the_later_of_two_receives_into_one_buffer_wins) {
+    init_all();
+    EACH_RANK in[r] = upload(INTS(r, 10 + r, 20 + r)), out[r] = upload(INTS(0, 0, 0));
+    OK(ncclGroupStart());
+    EACH_RANK {
+        int next = (r + 1) % WORLD, previous = (r + WORLD - 1) % WORLD;
+        OK(ncclSend(in[r], 3, ncclInt32, next, ON));
+        OK(ncclSend(in[r], 2, ncclInt32, previous, ON));
+        OK(ncclRecv(out[r], 3, ncclInt32, previous, ON));
+        OK(ncclRecv(out[r], 2, ncclInt32, next, ON));
+    }
+    OK(ncclGroupEnd());
+    EACH_RANK CHECK(synchronize(streams[r]));
+    HAS(0, out, 1, 11, 22);
+    HAS(2, out, 0, 10, 21);
+}
+
 /* Each call is on a new stream, which is destroyed at once, and only the last is waited for. */
 CASE(calls_keep_their_order_across_streams) {
     init_all();

@@ -31,6 +31,8 @@ void add_case(const char *name, void (*run)(void)) {
 
 int main(int count, char **arguments) {
     alarm(PATIENCE_SECONDS);
+    /* Ranks of one process that share a GPU need a hardware queue for each of their streams. */
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
     for (int i = 0; i < case_count; i++) {
         if (count == 1) {
             puts(cases[i].name);
@@ -124,6 +126,7 @@ void in_processes(int world, void (*body)(int rank)) {
         CHECK(child >= 0);
         if (child == 0) {
             prctl(PR_SET_PDEATHSIG, SIGKILL);
+            unsetenv("CUDA_DEVICE_MAX_CONNECTIONS");
             body(own_rank);
             exit(0);
         }

@@ -11,11 +11,11 @@ use crate::{Communicator, Result};
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Message {
-    address: u64,
-    len: usize,
-    data_type: DataType,
-    peer: usize,
-    is_send: bool,
+    pub(super) address: u64,
+    pub(super) len: usize,
+    pub(super) data_type: DataType,
+    pub(super) peer: usize,
+    pub(super) is_send: bool,
 }
 
 /// One side of an [`all_to_all_uneven`]. Both lists have an entry for each rank, in elements.
@@ -72,65 +72,6 @@ pub unsafe fn group(comm: &mut Communicator, messages: &[Message]) -> Result<()>
     };
     let kind = SendRecv::new(messages.iter().map(checked).collect::<Result<_>>()?);
     comm.submit(&Call::bare(&kind, comm.queue()))
-}
-
-/// [`group`], where what is sent may also be received into, as NCCL's benchmarks have it. Such sends are
-/// first copied to memory of the call's own, which a capture cannot have.
-///
-/// # Safety
-/// As there.
-#[cfg(any(test, feature = "cudarc", feature = "c-interface"))]
-pub(crate) unsafe fn group_with_overlaps(
-    comm: &mut Communicator,
-    messages: &[Message],
-) -> Result<()> {
-    use rankfold_kernels::collective::send_recv::MAX_MESSAGES;
-
-    use crate::Error;
-    use crate::backend::Sharing;
-
-    let queue = comm.queue().clone();
-    // SAFETY: the caller has the same duties.
-    let refusal = match unsafe { group(comm, messages) } {
-        Err(error @ Error::Overlap { .. }) if !queue.stream().is_capturing() => error,
-        outcome => return outcome,
-    };
-    let bytes = |message: &Message| (message.len * message.data_type.bytes()) as u64;
-    let overlap = |a: &Message, b: &Message| {
-        a.address.max(b.address) < (a.address + bytes(a)).min(b.address + bytes(b))
-    };
-    let mut staged = messages.to_vec();
-    let is_overwritten = |send: &&mut Message| {
-        send.is_send && messages.iter().any(|other| !other.is_send && overlap(send, other))
-    };
-    let sends = Vec::from_iter(staged.iter_mut().filter(is_overwritten));
-    let room = |message: &Message| bytes(message).next_multiple_of(16);
-    let Some(total @ 1..) = sends.iter().map(|send| room(send)).reduce(u64::saturating_add) else {
-        return Err(refusal);
-    };
-    let start = queue.stream().allocate(total as usize, Sharing::Private)?.ok_or_else(|| {
-        Error::OutOfMemory {
-            device: queue.device().to_string(),
-            request: format!("{total} bytes, for sends from buffers that also receive"),
-        }
-    })?;
-    let (mut place, peer, mut copies) = (start, comm.rank(), Vec::new());
-    for send in sends {
-        copies.extend([
-            Message { peer, ..*send },
-            Message { address: place, peer, is_send: false, ..*send },
-        ]);
-        (send.address, place) = (place, place + room(send));
-    }
-    // SAFETY: the copies lie in the new memory, which is freed behind both groups.
-    unsafe {
-        let outcome = copies
-            .chunks(MAX_MESSAGES)
-            .try_for_each(|copies| group(comm, copies))
-            .and_then(|()| group(comm, &staged));
-        queue.stream().free(start);
-        outcome
-    }
 }
 
 /// [`Communicator::all_to_all_uneven`].

@@ -29,12 +29,14 @@
 
 mod messages;
 mod norm;
+#[cfg(any(test, feature = "cudarc", feature = "c-interface"))]
+mod overlaps;
 mod premultiplied;
 
-#[cfg(any(test, feature = "cudarc", feature = "c-interface"))]
-pub(crate) use messages::group_with_overlaps;
 pub use messages::{Message, Parts, all_to_all_uneven, group, recv, send};
 pub use norm::{RmsNorm, all_reduce_rms_norm};
+#[cfg(any(test, feature = "cudarc", feature = "c-interface"))]
+pub(crate) use overlaps::group_with_overlaps;
 pub use premultiplied::{
     Factor, all_reduce_premultiplied, reduce_premultiplied, reduce_scatter_premultiplied,
 };
