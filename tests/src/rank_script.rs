@@ -158,8 +158,10 @@ impl<T: Float> Buffers<T> {
     fn check_reduced(&self, output: &[T], start: usize, what: &str) {
         let (method, inputs) = (self.step.method, &self.given.inputs);
         let is_lossy = method.lossy_codec().is_some();
+        // For an average, NCCL multiplies each term by a rounded reciprocal.
+        let is_rounded = is_lossy || (method.op == Op::Average && !self.machines.is_power_of_two());
         let is_order_free =
-            matches!(method.op, Op::Min | Op::Max) || (self.data == Data::Integers && !is_lossy);
+            matches!(method.op, Op::Min | Op::Max) || (self.data == Data::Integers && !is_rounded);
         if self.machines == 1 || is_order_free {
             let whole = reference::all_reduce(method, inputs);
             return assert_same(output, &whole[start..][..output.len()], what);

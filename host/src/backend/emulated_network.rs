@@ -119,15 +119,21 @@ impl NetworkComm for EmulatedComm {
         stream: &dyn Stream,
         gives_up: &dyn Fn() -> bool,
     ) -> Result<(), NcclFailure> {
-        for (peer, sends) in self.connecting.drain(..) {
-            let gives_up = || {
-                // Asking lets the emulator run this rank's earlier work, as a GPU does meanwhile.
-                stream.is_idle();
-                gives_up()
-            };
-            retry(|| self.sockets.of(peer, sends).read_exact(&mut [0]), &gives_up)
-                .map_err(|_| NcclFailure::GaveUp)?;
-        }
+        let gives_up = || {
+            // Asking lets the emulator run this rank's earlier work, as a GPU does meanwhile.
+            stream.is_idle();
+            gives_up()
+        };
+        let connecting = std::mem::take(&mut self.connecting);
+        let sockets = || connecting.iter().map(|&(peer, sends)| self.sockets.of(peer, sends));
+        let hear_from_all = || {
+            sockets().try_for_each(|mut socket| retry(|| socket.read_exact(&mut [0]), &gives_up))
+        };
+        // As in NCCL, a rank confirms its connections only once it has made all those of its group.
+        hear_from_all()
+            .and_then(|()| sockets().try_for_each(|mut socket| socket.write_all(&[0])))
+            .and_then(|()| hear_from_all())
+            .map_err(|_| NcclFailure::GaveUp)?;
         let group = Group(Arc::clone(&self.sockets), Arc::clone(&self.steps));
         // SAFETY: the caller of `begin_enqueue` has vouched for the memory.
         unsafe { stream.launch(&group, Shape::new(1, 1)) }

@@ -185,6 +185,12 @@ impl Status {
         self.words.get(CAUSE_WORD) != 0
     }
 
+    /// Whether it has failed because some ranks' calls differ.
+    pub fn is_mismatch(&self) -> bool {
+        let kind = self.words.get(CAUSE_WORD).wrapping_sub(1) & !0xFFFF;
+        kind == MISMATCH || kind == MISMATCH_ELSEWHERE
+    }
+
     /// From now on, a launch that fails traps after `delay`, unless the rank is aborted first.
     pub fn trap_on_failure(self: &Arc<Self>, delay: Duration) {
         let mut trap = lock(&self.trap);

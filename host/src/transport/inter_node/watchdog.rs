@@ -25,8 +25,13 @@ const SHUTDOWN_WAIT: Duration = Duration::from_secs(5);
 /// this one by then.
 const LOSS_GRACE: Duration = Duration::from_secs(1);
 
-/// NCCL may find a connection broken a moment before this rank hears which rank of its machine has left.
-const LOSS_NOTICE: Duration = Duration::from_millis(100);
+/// NCCL may find a connection broken a moment before this rank hears the cause: that a rank of its machine
+/// has left, or that the calls differ.
+const CAUSE_DELAY: Duration = Duration::from_millis(500);
+
+/// How long NCCL lives on after a mismatch. A step ends here before its last message has left, and the other
+/// machines need that to find the mismatch too.
+const MISMATCH_GRACE: Duration = Duration::from_millis(500);
 
 /// A rank's communicators. Dropping them aborts them.
 #[derive(Default)]
@@ -181,7 +186,9 @@ impl Watched {
         let mut steps =
             [Scope::Rail, Scope::World, Scope::Envelopes].map(|scope| (scope, 0, Instant::now()));
         let mut loss = None;
-        while !(self.is_dropped.load(Relaxed) && self.activity.is_idle()) {
+        let mut is_last = false;
+        while !is_last {
+            is_last = self.is_dropped.load(Relaxed) && self.activity.is_idle();
             thread::sleep(PERIOD);
             loss = loss.or_else(|| Some((self.status.loss()?, Instant::now())));
             for (scope, count, since) in &mut steps {
@@ -195,7 +202,10 @@ impl Watched {
                     self.status.fail(cause);
                 }
             }
-            if self.status.has_failed() {
+            if self.status.has_failed() && !self.is_aborted.load(Relaxed) {
+                if self.status.is_mismatch() {
+                    thread::sleep(MISMATCH_GRACE);
+                }
                 let broken = std::mem::take(&mut *lock(&self.comms));
                 drop(broken);
                 self.is_aborted.store(true, Relaxed);
@@ -230,7 +240,11 @@ impl Watched {
         drop(comms);
         let loss = loss.or_else(|| {
             failure?;
-            thread::sleep(LOSS_NOTICE);
+            let start = Instant::now();
+            let has_cause = || self.status.has_failed() || self.status.loss().is_some();
+            while !has_cause() && start.elapsed() < CAUSE_DELAY {
+                thread::sleep(PERIOD);
+            }
             Some((self.status.loss()?, Instant::now()))
         });
         let is_late = since.elapsed() > if is_message { point_to_point } else { collective };

@@ -41,13 +41,14 @@ on_both! {
         });
     }
 
-    /// Rank 0 cannot connect to rank 2 before its message has gone round.
-    fn the_first_messages_may_go_round_a_ring(backend) {
+    fn a_group_may_wait_for_its_own_message_to_go_round_a_ring(backend) {
         placed("abc").run(|me| {
             let comm = &mut join(&patient(), backend, me).unwrap();
             let mut values = comm.queue().zeros::<u32>(9).unwrap();
+            let own = comm.queue().upload(&numbered(1 + me.rank as u32, 9)).unwrap();
+            // NCCL connects each pair in its first calls, which must not wait for each other.
+            comm.group().send(&own, (me.rank + 1) % 3).recv(&mut values, (me.rank + 2) % 3).end().unwrap();
             if me.rank == 0 {
-                let own = comm.queue().upload(&numbered(1, 9)).unwrap();
                 comm.group().send(&own, 1).recv(&mut values, 2).end().unwrap();
             } else {
                 comm.recv(&mut values, me.rank - 1).unwrap();
@@ -107,12 +108,13 @@ on_both! {
                     }
                     assert!(queue.synchronize().err().is_none_or(|error| error.kind() == ErrorKind::Peer));
                 } else {
-                    comm.recv(&mut values, 0).unwrap();
-                    // NCCL may find a longer message first.
+                    // NCCL may find a longer message first, even before the receive is enqueued.
+                    let outcome = comm.recv(&mut values, 0).and_then(|()| queue.synchronize());
                     let is_allowed = |error: &Error| {
                         matches!(error, Error::Mismatch { rank: 1, peer: 0, .. })
                             || (backend.is_gpu() && len > 100 && error.kind() == ErrorKind::Peer)
                     };
+                    assert_error!(outcome, error if is_allowed(error));
                     assert_error!(queue.synchronize(), error if is_allowed(error));
                     assert_poisoned(comm, &values);
                 }
