@@ -7,12 +7,13 @@ set -uo pipefail
 here=$(cd "$(dirname "$0")" && pwd)/files || exit
 mkdir -p "$here" && tar --no-same-owner -C "$here" -xJf - <"$here.tar.xz" || exit
 export RANKFOLD_BIN=$here/rankfold
-# Ranks that share a GPU need a hardware queue each.
-export CUDA_DEVICE_MAX_CONNECTIONS=32
 # For cuBLAS.
 export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/cuda/lib64
 
-tests() { "$here/tests/suite" gpu --test-threads=1 && "$here/tests/cli" --test-threads=1; }
+# Ranks that share a GPU need a hardware queue each. Other programs start faster with the default.
+with_queues() { CUDA_DEVICE_MAX_CONNECTIONS=32 "$@"; }
+
+tests() { with_queues "$here/tests/suite" gpu --test-threads=1 && "$here/tests/cli" --test-threads=1; }
 
 examples() {
   "$here/examples/two_ranks" && "$here/examples/demo" "$here/data/tensor_parallel.safetensors" &&
@@ -71,12 +72,12 @@ for part; do
   case $part in
     test) tests ;;
     test-sm80) RANKFOLD_PTX=sm_80 tests ;;
-    examples) examples ;;
+    examples) with_queues examples ;;
     libnccl) libnccl ;;
     torch-suite) preloaded python3 "$here/frameworks/torch_suite.py" --only "$here/frameworks/torch_suite.txt" ;;
     torch-programs) preloaded python3 "$here/frameworks/torch_programs.py" ;;
     cupy) preloaded python3 "$here/frameworks/cupy_program.py" ;;
-    sanitize) sanitize ;;
+    sanitize) with_queues sanitize ;;
     bench) "$here/rankfold" bench ;;
     unpack) ;;
     *) echo "there is no such part" >&2; false ;;

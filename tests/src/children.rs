@@ -185,6 +185,8 @@ impl Process {
         let handle = Command::new(env::current_exe().unwrap())
             .args([&test, "--exact", "--nocapture", "--include-ignored", "--quiet"])
             .env(ROLE, format!("{group} {rank}"))
+            // A child has few ranks, and a context with 32 queues takes seconds to start.
+            .env_remove("CUDA_DEVICE_MAX_CONNECTIONS")
             .envs(variables)
             .stdin(OwnedFd::from(theirs))
             .stdout(writer.try_clone().unwrap())
