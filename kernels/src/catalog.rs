@@ -16,7 +16,7 @@ use crate::local::train::{
 use crate::local::{codec, copy, fold, matvec, timing};
 use crate::norm::fusions;
 use crate::protocol::device_comm::MAX_WORLD;
-use crate::protocol::{channel, fifo, launch, peer_barrier};
+use crate::protocol::{channel, fifo, peer_barrier};
 use crate::{SyncCounts, norm, warp};
 
 const NORM_BYTES: u32 = norm::shared_bytes(warp::SIZE, 0);
@@ -82,6 +82,20 @@ families! {
         general(1), shared(0) => barriers(0);
 }
 
+/// The families that a group does not load at set-up.
+pub mod with_fusions {
+    use super::{NORM_BYTES, families, fusions, of_fused_exchange, of_sharded};
+
+    families! {
+        OneShot("fusions_one_shot", fusions::Args): fusions::OneShot<N, EXACT>,
+            general(4), exact(2, 4, 8), shared(NORM_BYTES) in "fusions" => of_fused_exchange(1, EXACT);
+        TwoShot("fusions_two_shot", fusions::Args): fusions::TwoShot<N, EXACT>,
+            general(2), exact(2, 4, 8), shared(NORM_BYTES) in "fusions" => of_fused_exchange(N, EXACT);
+        Sharded("fusions_sharded", fusions::Args): fusions::Sharded<N, EXACT>,
+            general(2), exact(2, 4, 8), shared(NORM_BYTES) in "fusions" => of_sharded(EXACT);
+    }
+}
+
 crate::entries! {
     codec {
         // Four vec8s for each type, and one on the slow path.
@@ -101,18 +115,6 @@ crate::entries! {
         fusions_finalize: fusions::Finalize,
         fusions_alone_any: fusions::Alone<2, false> => of_fusions(0, 2, false),
         fusions_alone: fusions::Alone<4, true> => of_fusions(0, 4, true),
-        fusions_one_shot_any: fusions::OneShot<4, false> => of_fused_exchange(3, 1, false),
-        fusions_one_shot_2: fusions::OneShot<2, true> => of_fused_exchange(2, 1, true),
-        fusions_one_shot_4: fusions::OneShot<4, true> => of_fused_exchange(2, 1, true),
-        fusions_one_shot_8: fusions::OneShot<8, true> => of_fused_exchange(2, 1, true),
-        fusions_two_shot_any: fusions::TwoShot<2, false> => of_fused_exchange(3, 2, false),
-        fusions_two_shot_2: fusions::TwoShot<2, true> => of_fused_exchange(2, 2, true),
-        fusions_two_shot_4: fusions::TwoShot<4, true> => of_fused_exchange(2, 4, true),
-        fusions_two_shot_8: fusions::TwoShot<8, true> => of_fused_exchange(2, 8, true),
-        fusions_sharded_any: fusions::Sharded<2, false> => of_sharded(3, false),
-        fusions_sharded_2: fusions::Sharded<2, true> => of_sharded(2, true),
-        fusions_sharded_4: fusions::Sharded<4, true> => of_sharded(2, true),
-        fusions_sharded_8: fusions::Sharded<8, true> => of_sharded(2, true),
     }
     map {
         map: map::Map,
@@ -186,7 +188,7 @@ crate::entries! {
     }
 }
 
-/// The entries of both tables.
+/// The entries of all tables.
 #[cfg(not(target_arch = "nvptx64"))]
 pub fn for_each_entry(action: impl FnMut(&crate::EntryInfo)) {
     struct Entries<A>(A);
@@ -199,6 +201,7 @@ pub fn for_each_entry(action: impl FnMut(&crate::EntryInfo)) {
 
     let mut entries = Entries(action);
     visit_families(&mut entries);
+    with_fusions::visit_families(&mut entries);
     ENTRIES.iter().for_each(entries.0);
 }
 
@@ -225,13 +228,14 @@ const fn of_fusions(protocol_barriers: usize, batch: usize, is_fast: bool) -> Sy
     barriers(protocol_barriers + reductions).cluster_barriers(1).shuffles(shuffles)
 }
 
-const fn of_fused_exchange(protocol_barriers: usize, batch: usize, is_fast: bool) -> SyncCounts {
-    of_fusions(protocol_barriers, batch, is_fast).plus(launch::SYNC_COUNTS)
+/// A general kernel has one more barrier, for host memory.
+const fn of_fused_exchange(batch: usize, is_fast: bool) -> SyncCounts {
+    of_fusions(if is_fast { 2 } else { 3 }, batch, is_fast)
 }
 
 /// Four more shuffles bring the codes of two packs together.
-const fn of_sharded(protocol_barriers: usize, is_fast: bool) -> SyncCounts {
-    of_fused_exchange(protocol_barriers, 1, is_fast).plus(SyncCounts::NONE.shuffles(4))
+const fn of_sharded(is_fast: bool) -> SyncCounts {
+    of_fused_exchange(1, is_fast).plus(SyncCounts::NONE.shuffles(4))
 }
 
 /// Of values of that many 32-bit words.

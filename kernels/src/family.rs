@@ -41,13 +41,14 @@ pub(crate) const fn registers(world: usize, exact: bool, [two, four, eight]: [u3
 /// Declares a [`Family`] and its PTX entries for each row, and `visit_families`.
 ///
 /// A row's kernel type and its counts may use the constants `N` and `EXACT`. `general(n)` adds the
-/// variant that visits `n` ranks at a time, and `exact(..)` one for each of those worlds.
+/// variant that visits `n` ranks at a time, and `exact(..)` one for each of those worlds. They go into the
+/// module of their world, unless the row names one with `in`.
 #[cfg(any(feature = "entries", not(target_arch = "nvptx64")))]
 macro_rules! families {
     ($(
         $family:ident($name:literal, $args:ty): $kernel:ty,
         $(general($batch:literal),)? $(exact($($world:literal),+),)?
-        shared($shared_bytes:expr) => $sync:expr;
+        shared($shared_bytes:expr) $(in $module:literal)? => $sync:expr;
     )*) => {
         enum Index { $($family,)* }
 
@@ -59,7 +60,7 @@ macro_rules! families {
                 const INDEX: usize = Index::$family as usize;
                 const MIN_SHARED_BYTES: u32 = $shared_bytes;
                 const VARIANTS: &'static [$crate::family::Variant<$args>] = $crate::family::families!(
-                    @variants $name, $kernel, $sync,
+                    @variants $name, $kernel, $sync, [$($module)?],
                     $(["any_world", "any", $batch, false])?
                     $($([concat!("world_", $world), $world, $world, true])+)?
                 );
@@ -72,7 +73,7 @@ macro_rules! families {
         }
     };
     (
-        @variants $name:literal, $kernel:ty, $sync:expr,
+        @variants $name:literal, $kernel:ty, $sync:expr, $named:tt,
         $([$module:expr, $suffix:literal, $n:literal, $exact:literal])*
     ) => {
         &[$({
@@ -81,11 +82,13 @@ macro_rules! families {
             $crate::ptx_entry!(concat!($name, "_", $suffix), $kernel, $crate::arch::nvptx::arguments_of!(concat!($name, "_", $suffix)));
             $crate::family::Variant {
                 exact_world: if EXACT { Some(N as u32) } else { None },
-                entry: $crate::EntryInfo::of::<$kernel>($module, concat!($name, "_", $suffix), $sync.plus($crate::protocol::launch::SYNC_COUNTS)),
+                entry: $crate::EntryInfo::of::<$kernel>($crate::family::families!(@module $named, $module), concat!($name, "_", $suffix), $sync.plus($crate::protocol::launch::SYNC_COUNTS)),
                 run: <$kernel as $crate::Kernel>::run,
             }
         },)*]
     };
+    (@module [], $of_world:expr) => { $of_world };
+    (@module [$named:literal], $of_world:expr) => { $named };
 }
 
 #[cfg(any(feature = "entries", not(target_arch = "nvptx64")))]

@@ -166,7 +166,7 @@ impl Scheduler {
         let running = state.queues[queue].running.back_mut().expect("a launch is starting");
         let launch = running.launch.clone();
         let Ok(stacks) = stacks::take(launch.block as usize) else {
-            let detail = "no room for more threads: Linux allows about 32,000 in one process";
+            let detail = "out of memory for more threads, of which Linux allows about 32,000";
             return state.fail(FaultKind::TooManyThreads, detail.into());
         };
         let index = match state.config.schedule {

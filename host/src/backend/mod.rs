@@ -207,6 +207,10 @@ pub(crate) trait Stream: Any + Send + Sync {
     fn capture_id(&self) -> Option<u64> {
         None
     }
+    /// Whether the next launch of a capture follows a kernel that shows no sign of letting it start early.
+    fn follows_ordinary_kernel(&self) -> bool {
+        false
+    }
     /// If the caller is capturing the stream, has that graph hold what `kept` gives.
     fn keep_in_capture(&self, _kept: &mut dyn FnMut() -> KeepAlive) -> Result<()> {
         Ok(())

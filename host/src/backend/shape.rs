@@ -10,6 +10,7 @@ pub struct Shape {
     pub(crate) shared_bytes: u32,
     pub(crate) dependent: bool,
     pub(crate) remote: bool,
+    pub(crate) urgent: bool,
 }
 
 impl Shape {
@@ -18,7 +19,8 @@ impl Shape {
 
     /// `grid` blocks of `block` threads, from 1 to 1024.
     pub const fn new(grid: u32, block: u32) -> Self {
-        Self { grid, block, cluster: 1, shared_bytes: 0, dependent: false, remote: false }
+        let (dependent, remote, urgent) = (false, false, false);
+        Self { grid, block, cluster: 1, shared_bytes: 0, dependent, remote, urgent }
     }
 
     /// Groups the blocks into clusters of this many, from 1 to 8, which must divide the grid. More
@@ -42,5 +44,11 @@ impl Shape {
     /// fences then do not wait for its stores to peers.
     pub(crate) const fn remote(self) -> Self {
         Self { remote: true, ..self }
+    }
+
+    /// Gives the launch the highest priority, so that its blocks start before those that other streams
+    /// have pending.
+    pub(crate) const fn urgent(self, urgent: bool) -> Self {
+        Self { urgent, ..self }
     }
 }

@@ -222,7 +222,7 @@ unsafe fn zero_copy(
         Some(variant) if staged && operands.is_whole_sum() => (variant, topology.world.max(4)),
         _ => (kernels.get::<catalog::Pull>().pick(operands.is_whole_sum()), 0),
     };
-    let block = channels::pull_block(schedule, topology.world, staged_packs);
+    let block = channels::pull_block(*topology, schedule, staged_packs);
     let shared_bytes = |block| pull::shared_bytes(block, staged_packs);
     let shape = channels::shape(on.budget(variant), schedule.channels, block, shared_bytes);
     if pattern == Pattern::TwoShot {

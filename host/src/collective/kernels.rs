@@ -3,7 +3,7 @@
 use std::any::Any;
 
 use rankfold_kernels::catalog;
-use rankfold_kernels::family::{Family, Visitor};
+use rankfold_kernels::family::{self, Family, Visitor};
 
 use crate::backend::ptx;
 use crate::plan::{Budget, Placement, Topology, shared_gpu};
@@ -79,15 +79,23 @@ impl<A> Variant<A> {
     }
 }
 
+/// Loads one of `F`'s variants, for one of that many ranks on `device`.
+pub(super) fn load_variant<F: Family>(
+    device: &Device,
+    listed: &family::Variant<F::Args>,
+    ranks_per_gpu: usize,
+) -> Result<Variant<F::Args>> {
+    let function =
+        device.load_entry(ptx::embedded(listed.entry.module), &listed.entry, listed.run)?;
+    Variant::new(device, function, ranks_per_gpu, F::MIN_SHARED_BYTES)
+}
+
 impl Loader<'_> {
     fn variant<F: Family>(&self, exact_world: Option<u32>) -> Result<Option<Variant<F::Args>>> {
         let Some(found) = F::VARIANTS.iter().find(|each| each.exact_world == exact_world) else {
             return Ok(None);
         };
-        let function =
-            self.device.load_entry(ptx::embedded(found.entry.module), &found.entry, found.run)?;
-        let mut variant =
-            Variant::new(self.device, function, self.ranks_per_gpu, F::MIN_SHARED_BYTES)?;
+        let mut variant = load_variant::<F>(self.device, found, self.ranks_per_gpu)?;
         variant.budget.max_blocks = self.max_blocks;
         Ok(Some(variant))
     }

@@ -93,18 +93,24 @@ impl<'a> Launcher<'a> {
         rounds: u64,
         args: impl FnOnce(DeviceComm) -> A,
     ) -> Result<()> {
-        let (Shape { grid, block, cluster, shared_bytes, .. }, budget) = (shape, variant.budget);
-        let (blocks, mut dependent) = (grid + cluster, self.rank.dependent_launch);
+        let (Shape { grid, block, cluster, shared_bytes, .. }, budget) =
+            (shape, self.budget(variant));
+        // Of the signature's cluster, only one block stays.
+        let (blocks, mut dependent) = (grid + 1, self.rank.dependent_launch);
         let admit_early = dependent
             && blocks <= self.most_blocks_to_admit.get()
             && budget.admits_next(blocks, block, shared_bytes);
-        let early_blocks = &self.rank.early_blocks[usize::from(self.queue.stream().is_capturing())];
+        let is_capturing = self.queue.stream().is_capturing();
+        let early_blocks = &self.rank.early_blocks[usize::from(is_capturing)];
         let before = early_blocks.swap(if admit_early { blocks } else { 0 }, Relaxed);
         if grid > 0 && shared_gpu::is_wide(budget, blocks) && self.compares.get() {
             // SAFETY: the caller vouches for the call's outputs.
             unsafe { self.barrier_before_wide_launch()? };
         } else {
             dependent &= before == 0 || before + blocks <= budget.early_pair();
+            // Behind such a kernel, a small call ends 0.2 µs later if it is a dependent launch.
+            dependent &=
+                !(admit_early && is_capturing && self.queue.stream().follows_ordinary_kernel());
         }
         let args = args(DeviceComm {
             admit_early: admit_early.into(),
@@ -113,7 +119,9 @@ impl<'a> Launcher<'a> {
             flips_phase: (rounds % 2) as u32,
             ..self.next_comm()
         });
-        let shape = Shape { grid: blocks, ..shape }.dependent(dependent).remote();
+        let shape = Shape { grid: grid + cluster, ..shape }.dependent(dependent).remote();
+        // A call with few blocks is meant to run beside a GEMM, and would else wait for all of that one's.
+        let shape = shape.urgent(self.topology.max_blocks != u32::MAX);
         // SAFETY: the caller vouches for the arguments. Buffers are freed in queue order, and the
         // group's memory only once every rank is idle.
         unsafe { self.queue.launch(&variant.function, shape, &args) }

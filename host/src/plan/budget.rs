@@ -62,14 +62,15 @@ impl Budget {
         blocks <= self.early_grid() && 4 * blocks * self.ranks_per_gpu <= whole
     }
 
-    /// The most blocks with which that can be so.
+    /// The most blocks with which that can be so. Two such launches keep to the caller's limit together.
     pub fn early_grid(self) -> u32 {
-        self.early_pair() / 2
+        (self.early_pair() / 2).min(self.max_blocks / 2 + 1)
     }
 
     /// The most blocks of such a launch and the next together, if that is to start early.
     pub fn early_pair(self) -> u32 {
-        shared_gpu::narrow_grid(self).unwrap_or(self.gpu.blocks_to_cover / 2)
+        let part = self.gpu.blocks_to_cover / self.ranks_per_gpu.max(2);
+        shared_gpu::narrow_grid(self).map_or(part, |narrow| narrow.min(part))
     }
 
     /// The blocks of this shape that one multiprocessor holds.
@@ -129,6 +130,8 @@ pub(crate) mod tests {
         assert_eq!((budget(1).max_grid(1024, 16), budget(4).max_grid(1024, 16)), (65, 32));
         assert!(budget(4).admits_next(16, 128, 16) && !budget(4).admits_next(17, 128, 16));
         assert!(budget(1).admits_next(33, 128, 16) && !budget(1).admits_next(34, 128, 16));
+        let limited = Budget { max_blocks: 16, ..budget(1) };
+        assert!(limited.admits_next(9, 128, 16) && !limited.admits_next(10, 128, 16));
         assert_eq!(Budget { max_blocks: 9, ..budget(1) }.max_clusters(128, 16, 4), 2);
     }
 
@@ -147,7 +150,8 @@ pub(crate) mod tests {
                 prop_assert!(2 * ranks * (grid + 1) <= slots * all);
             }
             if let Some(narrow) = shared_gpu::narrow_grid(budget) {
-                prop_assert!(ranks * narrow <= all && 8 * (ranks - 1) * narrow <= 7 * all);
+                prop_assert!(ranks * budget.early_pair() <= all);
+                prop_assert!(12 * (ranks - 1) * narrow <= 11 * all);
             }
         }
     }

@@ -9,8 +9,7 @@ use super::budget::MAX_BLOCK;
 use super::{Budget, Pattern, Topology, shared_gpu};
 use crate::{Link, Shape};
 
-// The figures here come from sweeps over release 0.1.0's kernels on an H100, unless they name another
-// library.
+// The figures here come from sweeps on an H100, unless they name another library.
 
 /// The most channels of a kernel with large blocks over NVLink. NCCL takes 16 to 64.
 pub(super) const NVLINK_CHANNELS: u32 = 32;
@@ -20,7 +19,7 @@ pub(super) const PCIE_CHANNELS: u32 = 8;
 const CHANNELS: u32 = 128;
 const GPU_CHANNELS: u32 = 256;
 
-const SMALL_BLOCK: u32 = 128;
+pub(crate) const SMALL_BLOCK: u32 = 128;
 const PULL_BLOCK: u32 = 256;
 
 /// A short message is spread over more channels only while each has a chunk this large.
@@ -76,6 +75,7 @@ impl Topology {
         let (channels, block) = match self.link {
             Link::Peer if self.is_pcie && suits_large_blocks => (PCIE_CHANNELS, MAX_BLOCK),
             Link::Peer if is_alone && suits_large_blocks => (NVLINK_CHANNELS, MAX_BLOCK),
+            Link::Peer if suits_large_blocks => (shared_gpu::large_channels(self), MAX_BLOCK),
             _ => (self.many_channels(), SMALL_BLOCK),
         };
         let granule_packs = granule * unit_packs;
@@ -86,7 +86,7 @@ impl Topology {
         let step_packs = match self.link {
             Link::Host => HOST_STEP_PACKS.max(most * MIN_CHUNK_PACKS),
             Link::Peer if is_alone => u32::MAX,
-            Link::Peer => shared_gpu::per_rank(self, 1 << 19) / self.world,
+            Link::Peer => shared_gpu::step_packs(self, suits_large_blocks, slots),
         };
         let limit = (step_packs / most).min(room / most).min(MAX_CHUNK_PACKS);
         let limit = (limit / granule_packs).max(1) * granule;
@@ -105,7 +105,11 @@ impl Topology {
     /// The peer barriers of a zero-copy all-reduce in which each rank folds `units` packs, at least
     /// 1.
     pub fn peer_barriers(self, counts: Global<u32>, units: u64, pattern: Pattern) -> Schedule {
-        let most = self.layout.channels.min(self.many_channels()).min(self.max_blocks);
+        let channels = match self.max_ranks_per_gpu {
+            1 => CHANNELS,
+            _ => shared_gpu::large_channels(self),
+        };
+        let most = self.layout.channels.min(channels).min(self.max_blocks);
         let least = match pattern {
             Pattern::OneShot => (BARRIER_LOADS / self.world).max(warp::SIZE),
             _ => FENCED_BARRIER_PACKS,
@@ -135,9 +139,11 @@ impl Topology {
 
 /// A block that has a channel's loads in flight all at once, if that is not too large.
 /// `staged_packs` is what each thread stages, or 0.
-pub(crate) fn pull_block(schedule: Schedule, world: u32, staged_packs: u32) -> u32 {
+pub(crate) fn pull_block(topology: Topology, schedule: Schedule, staged_packs: u32) -> u32 {
+    let world = topology.world;
     let loads = schedule.units.div_ceil(schedule.channels.into()) * u64::from(world);
     let (each, most) = match staged_packs {
+        0 if topology.max_ranks_per_gpu > 1 => (world.max(8), MAX_BLOCK),
         0 => (world.max(8), PULL_BLOCK),
         packs => (packs, STAGE_PACKS / packs),
     };

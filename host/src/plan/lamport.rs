@@ -10,6 +10,8 @@ use crate::Shape;
 
 /// The block of a launch that is free to choose. On an H100, larger ones are slower.
 const BLOCK: u32 = 128;
+/// The largest that is worth taking so that the next launch can start early.
+const EARLY_BLOCK: u32 = 256;
 
 /// A `pattern` is one-shot or two-shot.
 impl Topology {
@@ -62,21 +64,23 @@ impl Topology {
 
 /// The launch for `columns`: one thread each if the budget allows, spread over the
 /// multiprocessors because each has its own path to memory. `budget` holds at least one warp.
+///
+/// On a shared GPU it stays narrow, since more turns take less than the barrier before a wide launch.
 pub(crate) fn shape(budget: Budget, columns: u32) -> Shape {
     // One of the blocks is for the signature.
     let data_blocks = |blocks: u32| blocks.saturating_sub(1).clamp(1, budget.max_blocks);
     let block_for = |blocks| columns.div_ceil(data_blocks(blocks)).next_multiple_of(warp::SIZE);
-    let narrow = shared_gpu::narrow_grid(budget)
-        .filter(|&narrow| narrow > 1 && block_for(narrow) <= MAX_BLOCK);
+    let narrow = shared_gpu::narrow_grid(budget).filter(|&narrow| narrow > 1);
+    let most = |block| budget.max_grid(block, 0).min(narrow.map_or(u32::MAX, data_blocks));
     let mut block = match narrow {
-        _ if block_for(budget.early_grid()) <= BLOCK => block_for(budget.early_grid()),
-        Some(narrow) => block_for(narrow),
+        _ if block_for(budget.early_grid()) <= EARLY_BLOCK => block_for(budget.early_grid()),
+        Some(narrow) => block_for(1 + most(block_for(narrow).min(MAX_BLOCK))).min(MAX_BLOCK),
         None => block_for(u32::MAX).clamp(BLOCK, MAX_BLOCK),
     };
-    while budget.max_grid(block, 0) == 0 {
+    while most(block) == 0 {
         block -= warp::SIZE;
     }
-    Shape::new(columns.div_ceil(block).min(budget.max_grid(block, 0)), block)
+    Shape::new(columns.div_ceil(block).min(most(block)), block)
 }
 
 #[cfg(test)]
@@ -112,6 +116,8 @@ pub(crate) mod tests {
         assert_eq!(launch(on_h100(1, 36), 4096), (32, 128));
         assert_eq!(launch(on_h100(1, 36), 32768), (256, 128));
         assert_eq!(launch(on_h100(4, 36), 8192), (32, 256));
+        assert_eq!(launch(on_h100(2, 40), 1 << 17), (65, 512));
+        assert_eq!(launch(on_h100(8, 40), 4096), (16, 256));
         assert_eq!(launch(Budget { max_blocks: 8, ..on_h100(1, 36) }, 32768), (8, 512));
     }
 

@@ -131,7 +131,7 @@ impl Work {
         let narrow = shared_gpu::narrow_grid(budget).filter(|_| self.waits);
         let narrowed = |geometry: Geometry| {
             let clusters =
-                (narrow? / geometry.cluster).checked_sub(1).filter(|&count| count > 0)?;
+                Some(narrow?.saturating_sub(1) / geometry.cluster).filter(|&count| count > 0)?;
             Some(Geometry { grid: geometry.grid.min(clusters * geometry.cluster), ..geometry })
         };
         let all = self.candidates(budget, mode).flat_map(|wide| [Some(wide), narrowed(wide)]);
@@ -194,9 +194,11 @@ impl Work {
         let rows = u64::from(self.rows) * u64::from(budget.ranks_per_gpu);
         let remote_stores = rows * u64::from(self.row_bytes / 128 * (cluster - 1));
         let turns = u64::from(self.rows.div_ceil(grid / cluster));
-        let is_wide = self.waits && shared_gpu::is_wide(budget, grid + cluster);
+        let is_wide = self.waits && shared_gpu::is_wide(budget, grid + 1);
         let barrier = if is_wide { shared_gpu::BARRIER_NS } else { 0 };
-        barrier + turns * u64::from(per_row) + remote_stores.saturating_sub(4096) / 20
+        let late_start = if self.waits && grid >= budget.early_grid() { 300 } else { 0 };
+        let fixed = barrier + late_start + 50 * u64::from(cluster);
+        fixed + turns * u64::from(per_row) + remote_stores.saturating_sub(4096) / 20
     }
 }
 

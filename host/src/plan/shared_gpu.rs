@@ -3,14 +3,14 @@
 //! They run the same kernels as ranks on separate GPUs. The functions here change only the grid,
 //! the chunk size, the number of channels and when a launch starts, and none changes anything for a
 //! rank alone on its GPU. The tuning table also has entries of its own for such groups. The figures
-//! come from sweeps over release 0.1.0's kernels on an H100.
+//! come from sweeps on an H100 and an H200.
 //!
 //! # Why a late rank can catch up
 //!
 //! Before its call it may have to run a kernel that needs empty multiprocessors, as a GEMM does. So
 //! while a rank waits for a peer to begin, it has only a [narrow](narrow_grid) number of blocks
-//! resident, counting a launch that has started early. Those of all ranks would fit with a
-//! multiprocessor each, and those of all but one leave an eighth of them empty.
+//! resident, counting a launch that has started early: a data block for each multiprocessor of its
+//! part, and the signature block. Those of all ranks but one leave a twelfth of the multiprocessors empty.
 //!
 //! A wider launch comes behind a barrier of one warp, and so starts only once every rank has begun
 //! the call. Such launches together take at most half of the GPU.
@@ -24,6 +24,9 @@ use crate::{Error, Result};
 /// The bytes of all ranks' chunks together. Their Lamport buffers then stay in the L2 cache, which
 /// makes the largest cases 1.4 times as fast.
 const CHUNK_BYTES: u32 = 4 << 20;
+
+/// Those of an H100. All ranks must agree on their channels, whatever their GPUs are.
+const MULTIPROCESSORS: u32 = 132;
 
 /// An estimate of what the barrier before a wide launch adds to a call.
 pub(super) const BARRIER_NS: u64 = 1500;
@@ -100,10 +103,33 @@ pub(crate) fn check_budget(gpu: &Info, budget: Budget, shared_bytes: u32) -> Res
 /// GPU has no such limit.
 pub(crate) fn narrow_grid(budget: Budget) -> Option<u32> {
     let (all, ranks) = (budget.gpu.blocks_to_cover, budget.ranks_per_gpu);
-    (ranks > 1).then(|| (all / ranks).min((all - all.div_ceil(8)) / (ranks - 1)))
+    (ranks > 1).then(|| (all / ranks + 1).min((all - all.div_ceil(12)) / (ranks - 1)))
 }
 
-/// Whether a launch of that many `blocks` in all must come behind a barrier.
+/// The channels of a kernel whose blocks fill a multiprocessor each. They make a narrow launch.
+pub(super) fn large_channels(topology: Topology) -> u32 {
+    per_rank(topology, MULTIPROCESSORS).saturating_sub(1).clamp(1, 64)
+}
+
+/// The packs that all of a rank's channels take up in one step, if an inbox has that many `slots`. With
+/// more, the inboxes leave the L2 cache.
+pub(super) fn step_packs(topology: Topology, has_large_blocks: bool, slots: u32) -> u32 {
+    let per_gpu = if has_large_blocks { 1 << 20 } else { 1 << 19 };
+    per_rank(topology, per_gpu) / topology.world.min(2 * slots).max(1)
+}
+
+/// Whether the norm's two-shot is quicker as a narrow exchange and a wide finish than as one launch with
+/// that `grid` and that many `turns`. The exchange then does the barrier's job.
+pub(crate) fn prefers_split(budget: Budget, grid: u32, turns: u32) -> bool {
+    budget.ranks_per_gpu > 2 && (is_wide(budget, grid + 1) || turns > 1)
+}
+
+/// Whether a norm with fusions may go in one shot. Its kernels have registers for few rows at a time.
+pub(crate) fn suits_one_shot_with_fusions(topology: Topology, bytes: u64) -> bool {
+    topology.max_ranks_per_gpu == 1 || bytes <= 256 << 10
+}
+
+/// Whether a launch that keeps that many `blocks` resident must come behind a barrier.
 pub(crate) fn is_wide(budget: Budget, blocks: u32) -> bool {
     narrow_grid(budget).is_some_and(|narrow| blocks > narrow)
 }
@@ -114,10 +140,10 @@ pub(super) fn max_chunk_columns(topology: Topology, width: u32) -> u32 {
     if topology.max_ranks_per_gpu > 1 { cached } else { u32::MAX }
 }
 
-/// Two ranks on one GPU have blocks for the rows of three quarters of a chunk at once. With the
-/// norm they are up to a sixth faster without a second wave.
+/// Two ranks on one GPU have blocks for the rows of half a chunk at once. With the norm they are
+/// up to a sixth faster without a second wave.
 pub(super) fn chunk_columns_with_norm(topology: Topology, columns: u32) -> u32 {
-    if (topology.world, topology.max_ranks_per_gpu) == (2, 2) { columns / 4 * 3 } else { columns }
+    if (topology.world, topology.max_ranks_per_gpu) == (2, 2) { columns / 2 } else { columns }
 }
 
 /// One rank's part of what all ranks of a GPU can have together.

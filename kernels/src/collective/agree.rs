@@ -28,14 +28,14 @@ impl Kernel for Agree {
         // SAFETY: the launch meets the conditions of `Args`.
         unsafe {
             let mut has_failed =
-                signature::exchange::<2>(t, comm, (!remote.is_null()).then_some(remote));
+                signature::exchange::<2>(t, comm, (!remote.is_null()).then_some(remote), || ());
             // The host may have broken off a step between the machines before any launch saw that.
             let status = if comm.call.compares == 0 { t.load_relaxed(comm.status) } else { 0 };
             if status != 0 {
                 give_up(t, comm, status - 1);
                 has_failed = true;
             }
-            launch::exit(t, comm, has_failed, 0, 0, || ());
+            launch::exit::<false>(t, comm, has_failed, || ());
         }
     }
 }

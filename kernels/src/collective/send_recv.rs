@@ -146,6 +146,8 @@ struct Task {
     /// The chunks of this message that it has moved.
     turn: u32,
     count: u32,
+    /// The awaited flag as it was last acquired. While that lets a chunk move, there is no poll.
+    seen: u32,
 }
 
 /// What a block's tasks wait for.
@@ -177,7 +179,10 @@ impl<const LISTS: usize, const MESSAGES: usize> Args<LISTS, MESSAGES> {
             for place in strided(t.index(), tasks, t.block_size()) {
                 let task = Task::load(t, place);
                 if task.peer != self.comm.rank {
-                    Task { count: t.load(self.count_of(task)), ..task }.store(t, place);
+                    let count = t.load(self.count_of(task));
+                    // Pairs with the peer's releasing store in `finish_chunk`, as does the poll.
+                    let seen = t.load_acquire(self.end(t, task).awaited_flag(task.sends));
+                    Task { count, seen, ..task }.store(t, place);
                 }
             }
             t.barrier();
@@ -206,7 +211,7 @@ impl<const LISTS: usize, const MESSAGES: usize> Args<LISTS, MESSAGES> {
         }
     }
 
-    /// Task `number` of the launch, but for its count.
+    /// Task `number` of the launch, but for its count and its flag.
     #[inline(always)]
     unsafe fn first_state(&self, t: Thread<'_>, number: u32) -> Task {
         let (mut index, mut before) = (0, List::default());
@@ -226,6 +231,7 @@ impl<const LISTS: usize, const MESSAGES: usize> Args<LISTS, MESSAGES> {
                 messages_end: messages_end.into(),
                 turn: 0,
                 count: 0,
+                seen: 0,
             },
         )
     }
@@ -247,12 +253,16 @@ impl<const LISTS: usize, const MESSAGES: usize> Args<LISTS, MESSAGES> {
                 }
                 let (end, sends) = (self.end(t, task), task.sends);
                 let flag = end.awaited_flag(sends);
-                // Pairs with the peer's releasing store in `finish_chunk`.
-                if task.peer == self.comm.rank
-                    || ((polls < channel::ACQUIRING_POLLS
+                let mut is_ready = (task.peer == self.comm.rank) | end.is_ready(sends, task.seen);
+                if !is_ready
+                    && (polls < channel::ACQUIRING_POLLS
                         || end.is_ready(sends, t.load_relaxed(flag)))
-                        && end.is_ready(sends, t.load_acquire(flag)))
                 {
+                    let seen = t.load_acquire(flag);
+                    is_ready = end.is_ready(sends, seen);
+                    Task { seen, ..task }.store(t, place);
+                }
+                if is_ready {
                     found = place;
                     return None;
                 }
@@ -408,30 +418,32 @@ impl Task {
     #[inline(always)]
     unsafe fn load(t: Thread<'_>, place: u32) -> Self {
         // SAFETY: the caller names one of the block's tasks.
-        let (Pack([low, high, route, fifo]), Pack([message, messages_end, turn, count])) =
+        let (Pack([low, high, route, seen]), Pack([message, messages_end, turn, count])) =
             unsafe { (t.load_shared(TASKS.at(2 * place)), t.load_shared(TASKS.at(2 * place + 1))) };
         let workspace = Global::new(u64::from(low) | u64::from(high) << 32);
         Self {
-            peer: route / 2,
+            peer: route / 2 % MAX_WORLD as u32,
             sends: route % 2 == 1,
             workspace,
-            fifo,
+            fifo: route / 2 / MAX_WORLD as u32,
             message,
             messages_end,
             turn,
             count,
+            seen,
         }
     }
 
     #[inline(always)]
     unsafe fn store(self, t: Thread<'_>, place: u32) {
-        let Self { peer, sends, workspace, fifo, message, messages_end, turn, count } = self;
-        let (address, route) = (workspace.address(), 2 * peer + u32::from(sends));
+        let Self { peer, sends, workspace, fifo, message, messages_end, turn, count, seen } = self;
+        let route = 2 * (fifo * MAX_WORLD as u32 + peer) + u32::from(sends);
+        let address = workspace.address();
         // SAFETY: the caller names one of the block's tasks.
         unsafe {
             t.store_shared(
                 TASKS.at(2 * place),
-                Pack([address as u32, (address >> 32) as u32, route, fifo]),
+                Pack([address as u32, (address >> 32) as u32, route, seen]),
             );
             t.store_shared(TASKS.at(2 * place + 1), Pack([message, messages_end, turn, count]));
         }

@@ -15,6 +15,9 @@
 //! once every share is. That wait ends, because all other waits do once the rank has failed. A
 //! fence before each share would lengthen every call. In its place the warp waits [`SETTLE_NS`]
 //! more, and we rely on a store that has been issued having landed by then.
+//!
+//! The signature warp writes no output, so it subtracts while its signatures travel. If it fails only
+//! after a data warp has poisoned the outputs, it poisons them again.
 
 use super::device_comm::{DeviceComm, STATE_WORDS};
 use super::phase::{self, SHARE};
@@ -68,18 +71,23 @@ pub unsafe fn run_or<const EXACT: bool>(
         // more registers in it.
         if t.block() >= comm.data_blocks {
             if (t.block() == comm.data_blocks) & (t.warp() == 0) {
-                let has_failed = match EXACT {
-                    true => signature::exchange::<1>(t, comm, None),
-                    false => signature::exchange::<2>(t, comm, None),
+                let add_shares = || {
+                    phase::complete_shares(t, comm);
+                    if t.index() == 0 {
+                        let data_warps = comm.data_blocks * (t.block_size() / warp::SIZE);
+                        t.add(comm.exit_word(0), (SHARE * data_warps).wrapping_neg());
+                    }
                 };
-                let data_warps = comm.data_blocks * (t.block_size() / warp::SIZE);
-                phase::complete_shares(t, comm);
-                exit(t, comm, has_failed, (SHARE * data_warps).wrapping_neg(), 0, on_failure);
+                let has_failed = match EXACT {
+                    true => signature::exchange::<1>(t, comm, None, add_shares),
+                    false => signature::exchange::<2>(t, comm, None, add_shares),
+                };
+                exit::<false>(t, comm, has_failed, on_failure);
             }
             return;
         }
         let has_failed = data(t.within(comm.data_blocks, comm.data_clusters));
-        exit(t, comm, has_failed, SHARE, comm.flips_phase, on_failure);
+        exit::<true>(t, comm, has_failed, on_failure);
     }
 }
 
@@ -104,18 +112,16 @@ macro_rules! run_fn {
 
 pub(crate) use run_fn;
 
-/// Ends a warp. If any lane `has_failed`, the launch poisons the outputs. The share goes to the exit
-/// count and, if `flips_phase` is 1, to the [phase] too.
+/// Ends a warp. If any lane `has_failed`, the launch poisons the outputs. A data warp adds its share
+/// to the exit count and, if the launch flips the [phase], to that too.
 ///
 /// # Safety
 /// As for [`run`], and the whole warp makes this call. The launch's shares sum to 0.
 #[inline(always)]
-pub unsafe fn exit(
+pub unsafe fn exit<const HAS_DATA: bool>(
     t: Thread<'_>,
     comm: &DeviceComm,
     has_failed: bool,
-    share: u32,
-    flips_phase: u32,
     on_failure: impl FnOnce(),
 ) {
     // SAFETY: the caller brings the warp, and vouches for the memory.
@@ -125,9 +131,9 @@ pub unsafe fn exit(
             core::hint::cold_path();
             is_first = t.any(t.lane() == 0 && t.fetch_or(comm.election_word(), 1) == 0);
         }
-        if t.lane() <= flips_phase {
+        if HAS_DATA && t.lane() <= comm.flips_phase {
             let word = t.block() % STATE_WORDS;
-            t.add(if t.lane() == 0 { comm.exit_word(word) } else { comm.state_word(word) }, share);
+            t.add(if t.lane() == 0 { comm.exit_word(word) } else { comm.state_word(word) }, SHARE);
         }
         if is_first {
             core::hint::cold_path();

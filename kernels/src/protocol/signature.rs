@@ -126,7 +126,7 @@ impl Signature {
 /// not know.
 ///
 /// Each lane serves `PEERS` ranks, a warp apart. Across machines, `remote` holds 0, or 1 + a rank
-/// on this one's rail whose call differs.
+/// on this one's rail whose call differs. `meanwhile` runs between the stores and the polls.
 ///
 /// # Safety
 /// The first warp of one block makes this call, before it touches global memory. `comm` describes
@@ -136,6 +136,7 @@ pub unsafe fn exchange<const PEERS: usize>(
     t: Thread<'_>,
     comm: &DeviceComm,
     remote: Option<Global<u32>>,
+    meanwhile: impl FnOnce(),
 ) -> bool {
     let peer = |k: usize| t.index() + k as u32 * warp::SIZE;
     let serves = |peer: u32| (peer < comm.world) & (peer != comm.rank) & (comm.call.compares != 0);
@@ -175,6 +176,7 @@ pub unsafe fn exchange<const PEERS: usize>(
         if t.index() == 0 {
             t.store_relaxed(comm.calls_word(), number.wrapping_add(comm.call.compares));
         }
+        meanwhile();
         if is_well & (remote_rank != 0) {
             give_up(t, comm, MISMATCH_ELSEWHERE + remote_rank - 1);
             return true;

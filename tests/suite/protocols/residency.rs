@@ -137,14 +137,14 @@ fn a_gradient_sync_takes_few_blocks_unless_told_otherwise() {
     let mut ranks = builder().for_devices(emulator.devices()).unwrap();
     let mut grid = |settings: GradientSyncBuilder| {
         let prepare = |comm: &Communicator| {
-            let mut tensor = comm.queue().upload(&vec![comm.rank() as f32; 8192]).unwrap();
+            let mut tensor = comm.queue().upload(&vec![comm.rank() as f32; 16_384]).unwrap();
             let plan = BucketPlan::new(comm.queue(), [&mut tensor]).unwrap();
             (settings.build(comm, &plan).unwrap(), tensor)
         };
         let mut held: Vec<_> = ranks.iter().map(prepare).collect();
         emulator.take_grids();
         ranks.iter_mut().zip(&mut held).for_each(|(comm, (sync, _))| sync.finish(comm).unwrap());
-        held.iter().for_each(|(_, tensor)| assert_eq!(tensor.to_vec().unwrap(), [0.5; 8192]));
+        held.iter().for_each(|(_, tensor)| assert_eq!(tensor.to_vec().unwrap(), [0.5; 16_384]));
         largest_grid(&emulator) as usize
     };
     assert_eq!(grid(GradientSync::builder()), GradientSync::DEFAULT_MAX_BLOCKS + 1);

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 /// The entry points that the host calls. All exist in the oldest driver that it accepts.
 const FUNCTIONS: &str = "\
     cuInit cuGetErrorName cuGetErrorString \
-    cuCtx(Get|Set)Current \
+    cuCtx(Get|Set)Current cuCtxGetStreamPriorityRange \
     cuDevice(GetUuid_v2|GetAttribute|GetP2PAttribute|CanAccessPeer) \
     cuOccupancyMaxActiveBlocksPerMultiprocessor cuPointerGetAttribute \
     cuModuleLoadDataEx cuModuleGetFunction \
@@ -21,6 +21,7 @@ const FUNCTIONS: &str = "\
     cuThreadExchangeStreamCaptureMode \
     cuGraph(InstantiateWithFlags|Upload|Launch|Destroy|ExecDestroy) \
     cuGraph(AddEventRecordNode|(Add|Remove)Dependencies|RetainUserObject) \
+    cuGraph(NodeGetType|KernelNodeGetAttribute) \
     cuUserObject(Create|Release) \
     cuEvent(Create|Record|Query|Synchronize|ElapsedTime|Destroy_v2)";
 
@@ -30,8 +31,13 @@ const GREEN_FUNCTIONS: &str = "\
     cuGreenCtx(Create|StreamCreate)";
 const GREEN_TYPES: &str = "CUdevResource(Type|Desc)?|CUgreenCtx|CUgreenCtxCreate_flags";
 
+/// The same for a graph's edges, which need CUDA 12.3.
+const EDGE_FUNCTIONS: &str = "cuGraphNodeGetDependencies_v2";
+const EDGE_TYPES: &str = "CUgraph(EdgeData|DependencyType)";
+
 /// The flags that those take as plain integers.
-const FLAG_TYPES: &str = "CU(event|event_wait|stream|userObject|userObjectRetain)_flags";
+const FLAG_TYPES: &str =
+    "CU(event|event_wait|stream|userObject|userObjectRetain|graphInstantiate)_flags";
 const FLAG_MACROS: &str = "CU_MEMHOST(ALLOC|REGISTER)_(PORTABLE|DEVICEMAP)";
 
 const PREAMBLE: &str = "\
@@ -64,6 +70,8 @@ fn main() -> Result<()> {
     };
     let all = with(FUNCTIONS, "EntryPoints").allowlist_type(FLAG_TYPES).allowlist_type(GREEN_TYPES);
     let green = with(GREEN_FUNCTIONS, "GreenEntryPoints").allowlist_recursively(false);
-    let (all, green) = (all.allowlist_var(FLAG_MACROS).generate()?, green.generate()?);
-    Ok(std::fs::write(output, format!("{PREAMBLE}{all}{green}"))?)
+    let edges = with(EDGE_FUNCTIONS, "EdgeEntryPoints").allowlist_recursively(false).generate()?;
+    let all = all.allowlist_type(EDGE_TYPES).allowlist_var(FLAG_MACROS);
+    let (all, green) = (all.generate()?, green.generate()?);
+    Ok(std::fs::write(output, format!("{PREAMBLE}{all}{green}{edges}"))?)
 }

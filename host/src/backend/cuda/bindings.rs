@@ -351,6 +351,35 @@ impl Default for CUaccessPolicyWindow_st {
 }
 pub type CUaccessPolicyWindow_v1 = CUaccessPolicyWindow_st;
 pub type CUaccessPolicyWindow = CUaccessPolicyWindow_v1;
+pub const CU_GRAPH_NODE_TYPE_KERNEL: CUgraphNodeType_enum = 0;
+pub const CU_GRAPH_NODE_TYPE_MEMCPY: CUgraphNodeType_enum = 1;
+pub const CU_GRAPH_NODE_TYPE_MEMSET: CUgraphNodeType_enum = 2;
+pub const CU_GRAPH_NODE_TYPE_HOST: CUgraphNodeType_enum = 3;
+pub const CU_GRAPH_NODE_TYPE_GRAPH: CUgraphNodeType_enum = 4;
+pub const CU_GRAPH_NODE_TYPE_EMPTY: CUgraphNodeType_enum = 5;
+pub const CU_GRAPH_NODE_TYPE_WAIT_EVENT: CUgraphNodeType_enum = 6;
+pub const CU_GRAPH_NODE_TYPE_EVENT_RECORD: CUgraphNodeType_enum = 7;
+pub const CU_GRAPH_NODE_TYPE_EXT_SEMAS_SIGNAL: CUgraphNodeType_enum = 8;
+pub const CU_GRAPH_NODE_TYPE_EXT_SEMAS_WAIT: CUgraphNodeType_enum = 9;
+pub const CU_GRAPH_NODE_TYPE_MEM_ALLOC: CUgraphNodeType_enum = 10;
+pub const CU_GRAPH_NODE_TYPE_MEM_FREE: CUgraphNodeType_enum = 11;
+pub const CU_GRAPH_NODE_TYPE_BATCH_MEM_OP: CUgraphNodeType_enum = 12;
+pub const CU_GRAPH_NODE_TYPE_CONDITIONAL: CUgraphNodeType_enum = 13;
+pub type CUgraphNodeType_enum = ::std::os::raw::c_uint;
+pub use self::CUgraphNodeType_enum as CUgraphNodeType;
+pub const CU_GRAPH_DEPENDENCY_TYPE_DEFAULT: CUgraphDependencyType_enum = 0;
+pub const CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC: CUgraphDependencyType_enum = 1;
+pub type CUgraphDependencyType_enum = ::std::os::raw::c_uint;
+pub use self::CUgraphDependencyType_enum as CUgraphDependencyType;
+#[repr(C)]
+#[derive(Default, Copy, Clone)]
+pub struct CUgraphEdgeData_st {
+    pub from_port: ::std::os::raw::c_uchar,
+    pub to_port: ::std::os::raw::c_uchar,
+    pub type_: ::std::os::raw::c_uchar,
+    pub reserved: [::std::os::raw::c_uchar; 5usize],
+}
+pub type CUgraphEdgeData = CUgraphEdgeData_st;
 pub const CU_SYNC_POLICY_AUTO: CUsynchronizationPolicy_enum = 1;
 pub const CU_SYNC_POLICY_SPIN: CUsynchronizationPolicy_enum = 2;
 pub const CU_SYNC_POLICY_YIELD: CUsynchronizationPolicy_enum = 3;
@@ -523,6 +552,9 @@ impl Default for CUlaunchConfig_st {
     }
 }
 pub type CUlaunchConfig = CUlaunchConfig_st;
+pub use self::CUlaunchAttributeID as CUkernelNodeAttrID;
+pub type CUkernelNodeAttrValue_v1 = CUlaunchAttributeValue;
+pub type CUkernelNodeAttrValue = CUkernelNodeAttrValue_v1;
 pub const CU_STREAM_CAPTURE_STATUS_NONE: CUstreamCaptureStatus_enum = 0;
 pub const CU_STREAM_CAPTURE_STATUS_ACTIVE: CUstreamCaptureStatus_enum = 1;
 pub const CU_STREAM_CAPTURE_STATUS_INVALIDATED: CUstreamCaptureStatus_enum = 2;
@@ -794,6 +826,12 @@ pub use self::CUuserObject_flags_enum as CUuserObject_flags;
 pub const CU_GRAPH_USER_OBJECT_MOVE: CUuserObjectRetain_flags_enum = 1;
 pub type CUuserObjectRetain_flags_enum = ::std::os::raw::c_uint;
 pub use self::CUuserObjectRetain_flags_enum as CUuserObjectRetain_flags;
+pub const CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH: CUgraphInstantiate_flags_enum = 1;
+pub const CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD: CUgraphInstantiate_flags_enum = 2;
+pub const CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH: CUgraphInstantiate_flags_enum = 4;
+pub const CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY: CUgraphInstantiate_flags_enum = 8;
+pub type CUgraphInstantiate_flags_enum = ::std::os::raw::c_uint;
+pub use self::CUgraphInstantiate_flags_enum as CUgraphInstantiate_flags;
 #[repr(C)]
 #[derive(Debug)]
 pub struct CUdevResourceDesc_st {
@@ -862,6 +900,10 @@ pub struct EntryPoints {
     ) -> CUresult,
     pub cuCtxSetCurrent: unsafe extern "C" fn(ctx: CUcontext) -> CUresult,
     pub cuCtxGetCurrent: unsafe extern "C" fn(pctx: *mut CUcontext) -> CUresult,
+    pub cuCtxGetStreamPriorityRange: unsafe extern "C" fn(
+        leastPriority: *mut ::std::os::raw::c_int,
+        greatestPriority: *mut ::std::os::raw::c_int,
+    ) -> CUresult,
     pub cuModuleLoadDataEx: unsafe extern "C" fn(
         module: *mut CUmodule,
         image: *const ::std::os::raw::c_void,
@@ -1001,6 +1043,8 @@ pub struct EntryPoints {
         numDependencies: usize,
         event: CUevent,
     ) -> CUresult,
+    pub cuGraphNodeGetType:
+        unsafe extern "C" fn(hNode: CUgraphNode, type_: *mut CUgraphNodeType) -> CUresult,
     pub cuGraphInstantiateWithFlags: unsafe extern "C" fn(
         phGraphExec: *mut CUgraphExec,
         hGraph: CUgraph,
@@ -1008,6 +1052,11 @@ pub struct EntryPoints {
     ) -> CUresult,
     pub cuGraphExecDestroy: unsafe extern "C" fn(hGraphExec: CUgraphExec) -> CUresult,
     pub cuGraphDestroy: unsafe extern "C" fn(hGraph: CUgraph) -> CUresult,
+    pub cuGraphKernelNodeGetAttribute: unsafe extern "C" fn(
+        hNode: CUgraphNode,
+        attr: CUkernelNodeAttrID,
+        value_out: *mut CUkernelNodeAttrValue,
+    ) -> CUresult,
     pub cuUserObjectCreate: unsafe extern "C" fn(
         object_out: *mut CUuserObject,
         ptr: *mut ::std::os::raw::c_void,
@@ -1159,6 +1208,8 @@ impl EntryPoints {
         let cuDeviceGetAttribute = __library.get(b"cuDeviceGetAttribute\0").map(|sym| *sym)?;
         let cuCtxSetCurrent = __library.get(b"cuCtxSetCurrent\0").map(|sym| *sym)?;
         let cuCtxGetCurrent = __library.get(b"cuCtxGetCurrent\0").map(|sym| *sym)?;
+        let cuCtxGetStreamPriorityRange =
+            __library.get(b"cuCtxGetStreamPriorityRange\0").map(|sym| *sym)?;
         let cuModuleLoadDataEx = __library.get(b"cuModuleLoadDataEx\0").map(|sym| *sym)?;
         let cuModuleGetFunction = __library.get(b"cuModuleGetFunction\0").map(|sym| *sym)?;
         let cuMemGetInfo_v2 = __library.get(b"cuMemGetInfo_v2\0").map(|sym| *sym)?;
@@ -1202,10 +1253,13 @@ impl EntryPoints {
         let cuEventDestroy_v2 = __library.get(b"cuEventDestroy_v2\0").map(|sym| *sym)?;
         let cuGraphAddEventRecordNode =
             __library.get(b"cuGraphAddEventRecordNode\0").map(|sym| *sym)?;
+        let cuGraphNodeGetType = __library.get(b"cuGraphNodeGetType\0").map(|sym| *sym)?;
         let cuGraphInstantiateWithFlags =
             __library.get(b"cuGraphInstantiateWithFlags\0").map(|sym| *sym)?;
         let cuGraphExecDestroy = __library.get(b"cuGraphExecDestroy\0").map(|sym| *sym)?;
         let cuGraphDestroy = __library.get(b"cuGraphDestroy\0").map(|sym| *sym)?;
+        let cuGraphKernelNodeGetAttribute =
+            __library.get(b"cuGraphKernelNodeGetAttribute\0").map(|sym| *sym)?;
         let cuUserObjectCreate = __library.get(b"cuUserObjectCreate\0").map(|sym| *sym)?;
         let cuUserObjectRelease = __library.get(b"cuUserObjectRelease\0").map(|sym| *sym)?;
         let cuGraphRetainUserObject =
@@ -1252,6 +1306,7 @@ impl EntryPoints {
             cuDeviceGetAttribute,
             cuCtxSetCurrent,
             cuCtxGetCurrent,
+            cuCtxGetStreamPriorityRange,
             cuModuleLoadDataEx,
             cuModuleGetFunction,
             cuMemGetInfo_v2,
@@ -1288,9 +1343,11 @@ impl EntryPoints {
             cuEventSynchronize,
             cuEventDestroy_v2,
             cuGraphAddEventRecordNode,
+            cuGraphNodeGetType,
             cuGraphInstantiateWithFlags,
             cuGraphExecDestroy,
             cuGraphDestroy,
+            cuGraphKernelNodeGetAttribute,
             cuUserObjectCreate,
             cuUserObjectRelease,
             cuGraphRetainUserObject,
@@ -1355,6 +1412,13 @@ impl EntryPoints {
     }
     pub unsafe fn cuCtxGetCurrent(&self, pctx: *mut CUcontext) -> CUresult {
         (self.cuCtxGetCurrent)(pctx)
+    }
+    pub unsafe fn cuCtxGetStreamPriorityRange(
+        &self,
+        leastPriority: *mut ::std::os::raw::c_int,
+        greatestPriority: *mut ::std::os::raw::c_int,
+    ) -> CUresult {
+        (self.cuCtxGetStreamPriorityRange)(leastPriority, greatestPriority)
     }
     pub unsafe fn cuModuleLoadDataEx(
         &self,
@@ -1602,6 +1666,13 @@ impl EntryPoints {
     ) -> CUresult {
         (self.cuGraphAddEventRecordNode)(phGraphNode, hGraph, dependencies, numDependencies, event)
     }
+    pub unsafe fn cuGraphNodeGetType(
+        &self,
+        hNode: CUgraphNode,
+        type_: *mut CUgraphNodeType,
+    ) -> CUresult {
+        (self.cuGraphNodeGetType)(hNode, type_)
+    }
     pub unsafe fn cuGraphInstantiateWithFlags(
         &self,
         phGraphExec: *mut CUgraphExec,
@@ -1615,6 +1686,14 @@ impl EntryPoints {
     }
     pub unsafe fn cuGraphDestroy(&self, hGraph: CUgraph) -> CUresult {
         (self.cuGraphDestroy)(hGraph)
+    }
+    pub unsafe fn cuGraphKernelNodeGetAttribute(
+        &self,
+        hNode: CUgraphNode,
+        attr: CUkernelNodeAttrID,
+        value_out: *mut CUkernelNodeAttrValue,
+    ) -> CUresult {
+        (self.cuGraphKernelNodeGetAttribute)(hNode, attr, value_out)
     }
     pub unsafe fn cuUserObjectCreate(
         &self,
@@ -1962,5 +2041,42 @@ impl GreenEntryPoints {
         priority: ::std::os::raw::c_int,
     ) -> CUresult {
         (self.cuGreenCtxStreamCreate)(phStream, greenCtx, flags, priority)
+    }
+}
+pub struct EdgeEntryPoints {
+    __library: ::libloading::Library,
+    pub cuGraphNodeGetDependencies_v2: unsafe extern "C" fn(
+        hNode: CUgraphNode,
+        dependencies: *mut CUgraphNode,
+        edgeData: *mut CUgraphEdgeData,
+        numDependencies: *mut usize,
+    ) -> CUresult,
+}
+impl EdgeEntryPoints {
+    pub unsafe fn new<P>(path: P) -> Result<Self, ::libloading::Error>
+    where
+        P: AsRef<::std::ffi::OsStr>,
+    {
+        let path = path.as_ref();
+        let library = ::libloading::Library::new(path)?;
+        Self::from_library(library)
+    }
+    pub unsafe fn from_library<L>(library: L) -> Result<Self, ::libloading::Error>
+    where
+        L: Into<::libloading::Library>,
+    {
+        let __library = library.into();
+        let cuGraphNodeGetDependencies_v2 =
+            __library.get(b"cuGraphNodeGetDependencies_v2\0").map(|sym| *sym)?;
+        Ok(EdgeEntryPoints { __library, cuGraphNodeGetDependencies_v2 })
+    }
+    pub unsafe fn cuGraphNodeGetDependencies_v2(
+        &self,
+        hNode: CUgraphNode,
+        dependencies: *mut CUgraphNode,
+        edgeData: *mut CUgraphEdgeData,
+        numDependencies: *mut usize,
+    ) -> CUresult {
+        (self.cuGraphNodeGetDependencies_v2)(hNode, dependencies, edgeData, numDependencies)
     }
 }

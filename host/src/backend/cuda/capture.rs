@@ -6,8 +6,10 @@ use std::sync::{Arc, LazyLock, Weak};
 use std::{mem, ptr, slice, thread};
 
 use super::bindings::{
-    CU_GRAPH_USER_OBJECT_MOVE, CU_STREAM_CAPTURE_STATUS_ACTIVE, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC,
-    CUgraph, CUgraphNode, CUstream,
+    CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC, CU_GRAPH_NODE_TYPE_KERNEL, CU_GRAPH_USER_OBJECT_MOVE,
+    CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN, CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE,
+    CU_STREAM_CAPTURE_STATUS_ACTIVE, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC, CUDA_SUCCESS, CUgraph,
+    CUgraphEdgeData, CUgraphNode, CUkernelNodeAttrValue, CUstream, EdgeEntryPoints,
 };
 use super::driver::call;
 use super::gpu::CudaGpu;
@@ -24,6 +26,12 @@ static RELEASED: LazyLock<Sender<Owned>> = LazyLock::new(|| {
     // Without the thread, `release` leaks what it cannot send.
     let _ = dropper.spawn(move || released.into_iter().for_each(drop));
     sender
+});
+
+/// Absent before CUDA 12.3.
+static EDGES: LazyLock<Option<EdgeEntryPoints>> = LazyLock::new(|| {
+    // SAFETY: the library is loaded already, and the bindings were generated from its header.
+    unsafe { EdgeEntryPoints::new("libcuda.so.1") }.ok()
 });
 
 pub(super) struct Capture {
@@ -57,6 +65,32 @@ impl Capture {
                 let latest = if count == 0 { &[] } else { slice::from_raw_parts(nodes, count) };
                 Self { stream, id, graph, latest: latest.to_vec() }
             }))
+        }
+    }
+
+    /// Whether the latest node is a kernel that is neither a collective nor a dependent launch. The driver
+    /// does not say which kernels let the next one start early, but nearly all that do are one of those.
+    pub fn ends_in_ordinary_kernel(&self, gpu: &CudaGpu) -> bool {
+        let (&[node], Some(edges), driver) = (&self.latest[..], &*EDGES, gpu.driver) else {
+            return false;
+        };
+        let (mut kind, mut attribute) = (0, CUkernelNodeAttrValue::default());
+        let (mut before, mut edge, mut count) = (ptr::null_mut(), CUgraphEdgeData::default(), 1);
+        // SAFETY: the node is the capture's, and the pointers are to locals, with room for one edge.
+        unsafe {
+            let domain = CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN;
+            driver.cuGraphNodeGetType(node, &raw mut kind) == CUDA_SUCCESS
+                && kind == CU_GRAPH_NODE_TYPE_KERNEL
+                && driver.cuGraphKernelNodeGetAttribute(node, domain, &raw mut attribute)
+                    == CUDA_SUCCESS
+                && attribute.memSyncDomain != CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE
+                && edges.cuGraphNodeGetDependencies_v2(
+                    node,
+                    &raw mut before,
+                    &raw mut edge,
+                    &raw mut count,
+                ) == CUDA_SUCCESS
+                && u32::from(edge.type_) != CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
         }
     }
 

@@ -39,6 +39,7 @@ pub(crate) struct CudaGpu {
     pub(super) peers_pool: Handle<CUmemPoolHandle_st>,
     /// For freeing memory that no work uses any more.
     pub(super) spare_stream: OnceLock<Result<CudaStream>>,
+    pub(super) highest_priority: i32,
     info: Info,
     /// The newest generation of PTX to load.
     target: u32,
@@ -133,7 +134,13 @@ impl CudaGpu {
         // `Context::new` makes the context current.
         let _restore = Binding::of_current(driver);
         let context = Context::new(device).map_err(failed("cuDevicePrimaryCtxRetain"))?;
+        let mut highest_priority = 0;
+        // SAFETY: the pointer is to a local, and the other may be null.
+        unsafe {
+            call!(driver, cuCtxGetStreamPriorityRange(ptr::null_mut(), &raw mut highest_priority))?
+        };
         Ok(Self {
+            highest_priority,
             driver,
             context,
             device,

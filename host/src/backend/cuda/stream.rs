@@ -9,10 +9,11 @@ use std::sync::{Arc, Mutex};
 
 use super::bindings::{
     CU_EVENT_DISABLE_TIMING, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
-    CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-    CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE, CU_STREAM_CAPTURE_MODE_RELAXED, CU_STREAM_NON_BLOCKING,
-    CUDA_ERROR_OUT_OF_MEMORY, CUgraphExec_st, CUlaunchAttribute, CUlaunchConfig, CUstream,
-    CUstream_st,
+    CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN, CU_LAUNCH_ATTRIBUTE_PRIORITY,
+    CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE,
+    CU_STREAM_CAPTURE_MODE_RELAXED, CU_STREAM_NON_BLOCKING, CUDA_ERROR_OUT_OF_MEMORY,
+    CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY, CUgraphExec_st, CUlaunchAttribute,
+    CUlaunchConfig, CUstream, CUstream_st,
 };
 use super::call_order::OrderOfCalls;
 use super::capture::Capture;
@@ -241,7 +242,7 @@ impl Stream for CudaStream {
 
     unsafe fn launch(&self, call: &dyn KernelCall, shape: Shape) -> Result<()> {
         let (symbol, args) = call.for_driver();
-        let (mut attributes, mut count) = ([CUlaunchAttribute::default(); 3], 0);
+        let (mut attributes, mut count) = ([CUlaunchAttribute::default(); 4], 0);
         if shape.dependent && self.gpu.has_dependent_launch() {
             attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
             attributes[count].value.programmaticStreamSerializationAllowed = 1;
@@ -250,6 +251,11 @@ impl Stream for CudaStream {
         if shape.remote && self.gpu.has_sync_domains() {
             attributes[count].id = CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN;
             attributes[count].value.memSyncDomain = CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE;
+            count += 1;
+        }
+        if shape.urgent {
+            attributes[count].id = CU_LAUNCH_ATTRIBUTE_PRIORITY;
+            attributes[count].value.priority = self.gpu.highest_priority;
             count += 1;
         }
         if shape.cluster > 1 {
@@ -346,6 +352,12 @@ impl Stream for CudaStream {
         Some(Capture::of(&self.gpu, self.handle()).ok()??.id)
     }
 
+    fn follows_ordinary_kernel(&self) -> bool {
+        let _bound = self.gpu.bind();
+        let capture = Capture::of(&self.gpu, self.handle());
+        capture.is_ok_and(|found| found.is_some_and(|it| it.ends_in_ordinary_kernel(&self.gpu)))
+    }
+
     fn keep_in_capture(&self, kept: &mut dyn FnMut() -> KeepAlive) -> Result<()> {
         let _bound = self.gpu.bind();
         Capture::of(&self.gpu, self.handle())?
@@ -371,7 +383,8 @@ impl Stream for CudaStream {
         // SAFETY: each handle comes from the call before, and `graph` is destroyed once.
         unsafe {
             call!(driver, cuStreamEndCapture(self.handle(), &raw mut graph))?;
-            let made = call!(driver, cuGraphInstantiateWithFlags(&raw mut exec, graph, 0));
+            let flags = CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY.into();
+            let made = call!(driver, cuGraphInstantiateWithFlags(&raw mut exec, graph, flags));
             driver.cuGraphDestroy(graph);
             made?;
             let recording = CudaGraph {

@@ -22,7 +22,7 @@ use super::kernels::{Variant, Variants};
 use super::operands::Operands;
 use super::{AllReduce, Call, Collective, Kind, Launcher, Rank, Signature};
 use crate::plan::norm::{self, Geometry, Work};
-use crate::plan::{AllReduceRequest, Pattern, Plan, Protocol, lamport};
+use crate::plan::{AllReduceRequest, Pattern, Plan, Protocol, lamport, shared_gpu};
 use crate::runtime::Region;
 use crate::transport::Layout;
 use crate::{Algorithm, Error, Op, Reduction, Result, Shape};
@@ -91,8 +91,9 @@ impl Collective for AllReduceRmsNorm<'_> {
                     self.finish(on, call, plan)
                 };
             }
-            if !is_split {
-                return Fused::whole(rank, batch, plan.pattern).launch(on);
+            let whole = Fused::whole(rank, batch, plan.pattern);
+            if !is_split && !whole.is_quicker_split(rank)? {
+                return whole.launch(on);
             }
             let (front, back) = split(rank, batch)?;
             front.launch(on)?;
@@ -100,7 +101,8 @@ impl Collective for AllReduceRmsNorm<'_> {
             let exchange = rank.kernels.get::<catalog::NormExchange>().pick(batch.is_whole);
             let shape = lamport::shape(exchange.budget, rows.chunks.each * rows.columns);
             // The finishing kernel ends the round.
-            on.launch(exchange, shape, 0, |comm| Args { comm, rows })
+            on.launch(exchange, shape, 0, |comm| Args { comm, rows })?;
+            if is_split { Ok(()) } else { back.launch(on) }
         }
     }
 
@@ -192,6 +194,20 @@ impl<'r> Fused<'r> {
         let Some((variant, shape, rows)) = self.choose(on.rank)? else { return Ok(()) };
         // SAFETY: the checked batch and its geometry meet the conditions of `Args`.
         unsafe { on.launch(variant, shape, rows.chunks.count(), |comm| Args { comm, rows }) }
+    }
+
+    /// The two forms are the same on the wire, so each rank picks its own.
+    fn is_quicker_split(&self, rank: &Rank) -> Result<bool> {
+        if self.pattern != Pattern::TwoShot || rank.placement.ranks_per_gpu == 1 {
+            return Ok(false);
+        }
+        let Some((variant, shape, Rows { chunks, .. })) = self.choose(rank)? else {
+            return Ok(false);
+        };
+        let turns = chunks.each.div_ceil(shape.grid / shape.cluster);
+        Ok(chunks.count() == 1
+            && shared_gpu::prefers_split(variant.budget, shape.grid, turns)
+            && split(rank, self.batch)?.1.check(rank).is_ok())
     }
 
     /// There is nothing to launch for no rows.

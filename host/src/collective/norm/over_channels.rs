@@ -29,11 +29,13 @@ pub(super) fn plan<'a>(
     if !is_plain_sum || !has_kernel || batch.row_count() == 0 {
         return None;
     }
-    Geometry::of_one_block(batch.row_bytes(), WIDTH as u32)?;
+    let Geometry { block, .. } = Geometry::of_one_block(batch.row_bytes(), WIDTH as u32)?;
     let granule = chunk_granule(batch.row_bytes(), on.topology.world)?;
     let plain = TwoShot::traffic_of_all_reduce(on, operands.input.bytes);
     // A row sets the size of a block.
-    let traffic = Traffic { granule, suits_large_blocks: on.topology.is_pcie, ..plain };
+    let is_shared = on.topology.max_ranks_per_gpu > 1;
+    let suits_large_blocks = on.topology.is_pcie || (is_shared && block > channels::SMALL_BLOCK);
+    let traffic = Traffic { granule, suits_large_blocks, ..plain };
     on.topology
         .holds(traffic.slots, granule)
         .then(|| TwoShot::all_reduce(on, operands, protocol, traffic))

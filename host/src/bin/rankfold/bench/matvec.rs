@@ -7,6 +7,7 @@ use rankfold_kernels::Entry;
 use rankfold_kernels::local::matvec::{Args, Operands, Product, ProductAllReduce};
 
 use super::cases::count_different;
+use super::producer::Producer;
 use super::report::{Report, Row};
 use super::stopwatch::Stopwatch;
 
@@ -18,6 +19,7 @@ const SHAPE: Shape = Shape::new(32, 512);
 
 struct Rank<const WORLD: usize> {
     comm: Communicator,
+    producer: Producer,
     product: Function<Operands>,
     fused: Function<Args<WORLD, true>>,
     matrix: Buffer<bf16>,
@@ -33,10 +35,8 @@ pub(super) fn measure<const WORLD: usize>(
 where
     ProductAllReduce<WORLD, true>: Entry<Args = Args<WORLD, true>>,
 {
-    let (columns, stopwatch) = (
-        HIDDEN / WORLD,
-        Stopwatch::new(&Vec::from_iter(comms.iter().map(|comm| comm.queue().clone())))?,
-    );
+    let queues = Vec::from_iter(comms.iter().map(|comm| comm.queue().clone()));
+    let (columns, stopwatch) = (HIDDEN / WORLD, Stopwatch::new(&queues)?);
     let (mut rng, mut ranks, mut sums) =
         (fastrand::Rng::with_seed(3), Vec::new(), vec![0.0; HIDDEN]);
     for comm in comms {
@@ -53,7 +53,8 @@ where
             (load::<Product>(device)?, load::<ProductAllReduce<WORLD, true>>(device)?);
         let (matrix, vector, output) =
             (queue.upload(&matrix)?, queue.upload(&vector)?, queue.zeros(HIDDEN)?);
-        ranks.push(Rank { comm, product, fused, matrix, vector, output });
+        let producer = Producer::new(queue, &queues)?;
+        ranks.push(Rank { comm, producer, product, fused, matrix, vector, output });
     }
     let expected = Vec::from_iter(sums.into_iter().map(bf16::from_f32));
     for (algo, is_fused) in [("unfused", false), ("fused", true)] {
@@ -79,9 +80,11 @@ where
 }
 
 impl<const WORLD: usize> Rank<WORLD> {
-    /// Both forms have the same grid, and launch dependently.
+    /// Both forms have the same grid, and follow a kernel that writes the vector.
     fn forward(&mut self, is_fused: bool) -> rankfold::Result<()> {
-        let Self { comm, product, fused, matrix, vector, output } = self;
+        let Self { comm, producer, product, fused, matrix, vector, output } = self;
+        // SAFETY: the vector is whole packs, and outlives the graph.
+        unsafe { producer.enqueue(vector.address(), vector.len())? };
         macro_rules! operands {
             ($launch:ident) => {
                 Operands {

@@ -152,7 +152,7 @@ pub(crate) fn run(options: &BenchOptions) -> Result<()> {
         None => {}
     }
     if begins(BenchPart::Matvec) {
-        report.begin_table("one token's product, with its all-reduce")?;
+        report.begin_table("one token's product and its all-reduce, behind a producer")?;
         for ranks in worlds().filter(|world| [2, 4].contains(world)).map(group) {
             match ranks? {
                 ranks if ranks[0].link() != Link::Peer => say("# Its kernels need peer memory.")?,

@@ -51,14 +51,14 @@ impl<'k> Exchange<'k> {
     pub fn check(&self, rank: &Rank) -> Result<()> {
         let Some((_, work)) = self.work(rank) else { return Ok(()) };
         let budget = |variant| budget(rank, variant);
-        work.check(self.exact(rank).map(budget), budget(&self.family.general), false)
+        work.check(self.exact(rank).map(budget), budget(self.family.general()), false)
     }
 
     /// # Safety
     /// The job has passed its checks, and the kernels were loaded for the rank's queue.
     pub unsafe fn launch(&self, on: &Launcher<'_>) -> Result<()> {
         let Some((chunks, work)) = self.work(on.rank) else { return Ok(()) };
-        let (exact, general) = (self.exact(on.rank), &self.family.general);
+        let (exact, general) = (self.exact(on.rank), self.family.general());
         let budget = |variant| budget(on.rank, variant);
         let (geometry, is_exact) = work.choose(exact.map(budget), budget(general), false)?;
         let variant = exact.filter(|_| is_exact).unwrap_or(general);

@@ -6,13 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
 
-use rankfold_kernels::norm::fusions::{
-    Alone, AloneArgs, Args, Finalize, OneShot, Sharded, TwoShot,
-};
-use rankfold_kernels::{Entry, Global, norm, warp};
+use rankfold_kernels::catalog::with_fusions;
+use rankfold_kernels::norm::fusions::{Alone, AloneArgs, Args, Finalize};
+use rankfold_kernels::{Global, family};
 
 use super::super::alone;
-use crate::collective::kernels::Variant;
+use crate::collective::kernels::{Variant, load_variant};
 use crate::plan::Topology;
 use crate::runtime::IndexStatus;
 use crate::{Device, Error, Function, Link, Queue, Result};
@@ -37,12 +36,8 @@ pub(super) struct Kernels {
     pub status: Global<u32>,
 }
 
-/// The variants of one algorithm.
-pub(super) struct Family {
-    pub general: Variant<Args>,
-    /// For 2, 4 and 8 ranks.
-    exact: [Variant<Args>; 3],
-}
+/// The variants of one algorithm, each after its exact world if it has one.
+pub(super) struct Family(Vec<(Option<u32>, Variant<Args>)>);
 
 /// Loads them for `queue`, unless that has been done.
 pub(crate) fn load(queue: &Queue) -> Result<()> {
@@ -99,18 +94,6 @@ impl Kernels {
     }
 
     fn load(device: &Device, ranks: usize, dependent: bool, status: Global<u32>) -> Result<Self> {
-        macro_rules! family {
-            ($kernel:ident, $batch:literal) => {
-                Family {
-                    general: collective::<$kernel<$batch, false>>(device, ranks)?,
-                    exact: [
-                        collective::<$kernel<2, true>>(device, ranks)?,
-                        collective::<$kernel<4, true>>(device, ranks)?,
-                        collective::<$kernel<8, true>>(device, ranks)?,
-                    ],
-                }
-            };
-        }
         let local = |function| alone::variant(device, function, ranks);
         let kernels = Self {
             finalize: device.load_embedded::<Finalize>()?,
@@ -118,9 +101,9 @@ impl Kernels {
             general_alone: local(
                 device.load_embedded::<Alone<{ GENERAL_WIDTH as usize }, false>>()?,
             )?,
-            one_shot: family!(OneShot, 4),
-            two_shot: family!(TwoShot, 2),
-            sharded: family!(Sharded, 2),
+            one_shot: Family::load::<with_fusions::OneShot>(device, ranks)?,
+            two_shot: Family::load::<with_fusions::TwoShot>(device, ranks)?,
+            sharded: Family::load::<with_fusions::Sharded>(device, ranks)?,
             dependent,
             status,
         };
@@ -130,10 +113,24 @@ impl Kernels {
 }
 
 impl Family {
+    fn load<F: family::Family<Args = Args>>(device: &Device, ranks: usize) -> Result<Self> {
+        let load = |listed: &family::Variant<Args>| {
+            Ok((listed.exact_world, load_variant::<F>(device, listed, ranks)?))
+        };
+        F::VARIANTS.iter().map(load).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn general(&self) -> &Variant<Args> {
+        self.find(None).expect("its row in the catalog has a general variant")
+    }
+
     /// The exact variants lack the fence that host memory needs.
     pub fn exact(&self, topology: Topology) -> Option<&Variant<Args>> {
-        let place = [2, 4, 8].iter().position(|&world| world == topology.world)?;
-        (topology.link == Link::Peer).then(|| &self.exact[place])
+        self.find(Some(topology.world)).filter(|_| topology.link == Link::Peer)
+    }
+
+    fn find(&self, exact_world: Option<u32>) -> Option<&Variant<Args>> {
+        self.0.iter().find(|(world, _)| *world == exact_world).map(|(_, variant)| variant)
     }
 }
 
@@ -160,16 +157,4 @@ fn load_on_linked_gpus(queue: &Queue) -> Result<()> {
 
 fn has_them(device: &Device) -> bool {
     device.has_fusions().load(Acquire)
-}
-
-fn collective<K: Entry<Args = Args>>(
-    device: &Device,
-    ranks_per_gpu: usize,
-) -> Result<Variant<Args>> {
-    Variant::new(
-        device,
-        device.load_embedded::<K>()?,
-        ranks_per_gpu,
-        norm::shared_bytes(warp::SIZE, 0),
-    )
 }

@@ -25,7 +25,7 @@ use shards::Shards;
 use super::{AllReduceRmsNorm, chunk_rows};
 use crate::collective::operands::Operands;
 use crate::collective::{AllReduce, Call, Collective, Launcher, Rank, Signature};
-use crate::plan::{AllReduceRequest, Pattern, Plan, Protocol, Registered};
+use crate::plan::{AllReduceRequest, Pattern, Plan, Protocol, Registered, shared_gpu};
 use crate::runtime::{DataType, Region};
 use crate::{Algorithm, Error, Op, Reduction, Result};
 
@@ -54,6 +54,8 @@ impl Collective for WithFusions<'_> {
             return kernels.check_alone(job).map(|()| plan);
         }
         let is_one_shot = plan.pattern == Pattern::OneShot
+            && (self.reduction.algorithm == Algorithm::OneShot
+                || shared_gpu::suits_one_shot_with_fusions(rank.topology, request.bytes))
             && chunk_rows(rank, job.batch, Pattern::OneShot).is_ok();
         let pattern = if is_one_shot { Pattern::OneShot } else { Pattern::TwoShot };
         Exchange::replicated(rank, &kernels, job, pattern)?.check(rank)?;
