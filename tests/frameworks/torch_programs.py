@@ -32,8 +32,8 @@ from torch.testing import assert_close
 
 WORLD, WIDTH, BATCH, STEPS = 4, 64, 32, 3
 PATIENCE_S = 180
-# A second to see that a peer has died, and the delay of the trap.
-KILL_LIMIT_S = 20
+# A second to see that a peer has died, the trap's delay, and its turns on a shared GPU.
+KILL_LIMIT_S = 25
 
 
 @dataclass

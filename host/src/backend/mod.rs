@@ -102,6 +102,10 @@ pub(crate) trait Gpu: Any + Send + Sync {
     fn load(&self, ptx: Ptx, entry: &EntryInfo) -> Result<Symbol>;
     /// The kernel's warps that one multiprocessor has registers for.
     fn resident_warps(&self, symbol: Symbol) -> Result<u32>;
+    /// Has the kernel give a multiprocessor that it finds empty the most shared memory, and the least L1 cache.
+    fn prefer_shared_memory(&self, _: Symbol) -> Result<()> {
+        Ok(())
+    }
     /// Whether this GPU could use the memory of another GPU of its machine.
     fn can_reach(&self, peer: &dyn Gpu) -> Result<bool>;
     /// Lets it do so from now on. That can fail all the same: without NVSwitch, a GPU has at most

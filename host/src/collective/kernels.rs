@@ -87,6 +87,9 @@ pub(super) fn load_variant<F: Family>(
 ) -> Result<Variant<F::Args>> {
     let function =
         device.load_entry(ptx::embedded(listed.entry.module), &listed.entry, listed.run)?;
+    if shared_gpu::prefers_shared_memory(ranks_per_gpu) {
+        function.prefer_shared_memory()?;
+    }
     Variant::new(device, function, ranks_per_gpu, F::MIN_SHARED_BYTES)
 }
 

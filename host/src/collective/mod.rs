@@ -83,6 +83,15 @@ pub(crate) trait Collective {
         Ok(())
     }
 
+    /// Enqueues what poisons its results beyond the two outputs if the rank has failed. A call across
+    /// machines ends with this, however many of its launches were enqueued.
+    ///
+    /// # Safety
+    /// The call has passed its checks.
+    unsafe fn poison_other_results(&self, _: &Launcher<'_>, _: &Call<'_>) -> Result<()> {
+        Ok(())
+    }
+
     /// Whether all ranks take part, and so compare their signatures.
     fn is_collective(&self) -> bool {
         true

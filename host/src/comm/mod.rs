@@ -287,7 +287,8 @@ impl Communicator {
     /// Only a trap reaches a caller who waits for the queue's stream without rankfold.
     fn trap_if_lent(&self, queue: &Queue) {
         if self.settings.trap_on_failure && queue.stream().is_lent() {
-            self.status().trap_on_failure(self.settings.trap_delay);
+            let offset = self.rank.placement.trap_offset();
+            self.status().trap_on_failure(self.settings.trap_delay.saturating_add(offset));
         }
     }
 }

@@ -87,7 +87,13 @@ impl Communicator {
         }
         let on = Launcher::new(&self.rank, queue, call.topology(&self.rank), info);
         // SAFETY: planning has checked the outputs, which are freed in queue order.
-        unsafe { on.enqueue(|| launches(&on)) }.and(self.extend_latest_call())
+        let outcome = unsafe { on.enqueue(|| launches(&on)) };
+        let poisoned = match self.rank.inter_node() {
+            // SAFETY: as above.
+            Some(_) => unsafe { call.kind.poison_other_results(&on, call) },
+            None => Ok(()),
+        };
+        outcome.and(poisoned).and(self.extend_latest_call())
     }
 
     fn member(&self) -> KeepAlive {

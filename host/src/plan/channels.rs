@@ -88,7 +88,8 @@ impl Topology {
             Link::Peer if is_alone => u32::MAX,
             Link::Peer => shared_gpu::step_packs(self, suits_large_blocks, slots),
         };
-        let limit = (step_packs / most).min(room / most).min(MAX_CHUNK_PACKS);
+        let wanted = step_packs.div_ceil(most).min(MAX_CHUNK_PACKS).next_multiple_of(granule_packs);
+        let limit = wanted.min(room / most).min(MAX_CHUNK_PACKS);
         let limit = (limit / granule_packs).max(1) * granule;
         // Every channel takes the same number of steps, so the chunks are as even as can be.
         let turns = units.div_ceil(u64::from(most) * u64::from(limit));

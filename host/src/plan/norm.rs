@@ -21,7 +21,7 @@ pub(crate) struct Work {
     pub fan_in: u32,
     /// A multiprocessor must have room for this many blocks.
     pub least_slots: u32,
-    /// Whether the blocks wait for peers.
+    /// Whether the blocks wait for the peers to begin the call.
     pub waits: bool,
     /// The planes of shared memory that a kernel with fusions stages. It then takes one load.
     pub fusion_planes: Option<u32>,
@@ -135,7 +135,10 @@ impl Work {
             Some(Geometry { grid: geometry.grid.min(clusters * geometry.cluster), ..geometry })
         };
         let all = self.candidates(budget, mode).flat_map(|wide| [Some(wide), narrowed(wide)]);
-        all.flatten().min_by_key(|&geometry| self.cost(budget, geometry))
+        let is_at_risk = |geometry: Geometry| {
+            !self.waits && geometry.cluster > 1 && !shared_gpu::always_starts_clusters(budget)
+        };
+        all.flatten().min_by_key(|&geometry| (is_at_risk(geometry), self.cost(budget, geometry)))
     }
 
     /// For each cluster size, the launches that fit with ever more loads and smaller blocks.
@@ -227,6 +230,25 @@ mod tests {
         let a100 = Resources { has_clusters: false, ..H100 };
         assert_eq!(plan(a100, Mode::Staged), None);
         assert_eq!(plan(a100, Mode::Direct).map(|plan| (plan.block, plan.loads)), Some((512, 16)));
+    }
+
+    #[test]
+    fn on_a_shared_gpu_a_launch_that_can_meet_waiting_peers_takes_a_cluster_only_if_it_must() {
+        let cluster = |ranks, row_bytes| {
+            let (least_slots, fusion_planes) = (1, None);
+            let work = Work {
+                rows: 1,
+                row_bytes,
+                width: 4,
+                fan_in: 4,
+                least_slots,
+                waits: false,
+                fusion_planes,
+            };
+            work.plan(on_h100(ranks, 24), Mode::Fast).unwrap().cluster
+        };
+        assert!(cluster(1, 16 << 10) > 1 && cluster(2, 64 << 10) > 1);
+        assert_eq!(cluster(2, 16 << 10), 1);
     }
 
     proptest! {

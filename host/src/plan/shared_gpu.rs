@@ -12,8 +12,16 @@
 //! resident, counting a launch that has started early: a data block for each multiprocessor of its
 //! part, and the signature block. Those of all ranks but one leave a twelfth of the multiprocessors empty.
 //!
+//! A waiting block also fixes how its multiprocessor divides L1 cache and shared memory. On Hopper, a
+//! launch with clusters that needs more shared memory does not start once over half of them are so held,
+//! although the others are empty. No document says so. The collectives therefore [prefer shared
+//! memory](prefers_shared_memory). One that joins a busy multiprocessor still keeps its division, so our
+//! own kernels also [avoid clusters](always_starts_clusters) where they can meet waiting peers.
+//!
 //! A wider launch comes behind a barrier of one warp, and so starts only once every rank has begun
 //! the call. Such launches together take at most half of the GPU.
+
+use std::time::Duration;
 
 use rankfold_kernels::{Pack, warp};
 
@@ -41,13 +49,20 @@ pub(crate) struct Placement {
     pub ranks_in_process: usize,
     /// The most ranks on any one GPU.
     pub max_ranks_per_gpu: usize,
+    /// The other processes whose first rank on this one's GPU comes before that of its own process.
+    earlier_processes: usize,
 }
 
 impl Placement {
     /// That of rank `own`, from each rank's GPU and from whose hardware queues it takes.
     pub fn of<G: PartialEq, Q: PartialEq>(own: usize, all: &[(G, Q)]) -> Self {
         let on = |gpu: &G| all.iter().filter(|other| other.0 == *gpu).count();
+        let is_new = |&rank: &usize| all[rank].0 == all[own].0 && !all[..rank].contains(&all[rank]);
         Self {
+            earlier_processes: (0..own)
+                .take_while(|&rank| all[rank] != all[own])
+                .filter(is_new)
+                .count(),
             ranks_per_gpu: on(&all[own].0),
             ranks_in_process: all.iter().filter(|other| other.1 == all[own].1).count(),
             max_ranks_per_gpu: all.iter().map(|(gpu, _)| on(gpu)).max().unwrap_or(1),
@@ -65,7 +80,18 @@ impl Placement {
 
     /// With that many ranks on every GPU, perhaps all of one process.
     pub fn uniform(ranks: usize) -> Self {
-        Self { ranks_per_gpu: ranks, ranks_in_process: ranks, max_ranks_per_gpu: ranks }
+        Self {
+            ranks_per_gpu: ranks,
+            ranks_in_process: ranks,
+            max_ranks_per_gpu: ranks,
+            earlier_processes: 0,
+        }
+    }
+
+    /// What this rank adds to the delay of a trap. If three processes on a GPU trap together, the driver
+    /// never ends the waits of one.
+    pub fn trap_offset(self) -> Duration {
+        Duration::from_secs(3) * self.earlier_processes as u32
     }
 }
 
@@ -104,6 +130,16 @@ pub(crate) fn check_budget(gpu: &Info, budget: Budget, shared_bytes: u32) -> Res
 pub(crate) fn narrow_grid(budget: Budget) -> Option<u32> {
     let (all, ranks) = (budget.gpu.blocks_to_cover, budget.ranks_per_gpu);
     (ranks > 1).then(|| (all / ranks + 1).min((all - all.div_ceil(12)) / (ranks - 1)))
+}
+
+/// Whether the kernels that wait for peers ask for the most shared memory.
+pub(crate) fn prefers_shared_memory(ranks_per_gpu: usize) -> bool {
+    ranks_per_gpu > 1
+}
+
+/// Whether a launch with clusters is sure to start while the peers wait in a later call.
+pub(super) fn always_starts_clusters(budget: Budget) -> bool {
+    budget.ranks_per_gpu == 1
 }
 
 /// The channels of a kernel whose blocks fill a multiprocessor each. They make a narrow launch.
@@ -149,4 +185,16 @@ pub(super) fn chunk_columns_with_norm(topology: Topology, columns: u32) -> u32 {
 /// One rank's part of what all ranks of a GPU can have together.
 pub(super) fn per_rank(topology: Topology, per_gpu: u32) -> u32 {
     (per_gpu / topology.max_ranks_per_gpu).max(1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_processes_of_a_gpu_trap_in_turn() {
+        let all = [('a', 1), ('b', 2), ('a', 3), ('a', 1), ('a', 4), ('a', 3)];
+        let offsets = (0..all.len()).map(|rank| Placement::of(rank, &all).trap_offset().as_secs());
+        assert_eq!(Vec::from_iter(offsets), [0, 0, 3, 0, 6, 3]);
+    }
 }

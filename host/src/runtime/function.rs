@@ -51,6 +51,10 @@ impl<A> Function<A> {
     pub(crate) fn resident_warps(&self) -> Result<u32> {
         self.device.gpu().resident_warps(self.symbol)
     }
+
+    pub(crate) fn prefer_shared_memory(&self) -> Result<()> {
+        self.device.gpu().prefer_shared_memory(self.symbol)
+    }
 }
 
 impl Queue {

@@ -172,13 +172,11 @@ pub fn nearest_code(value: f32, value_of: fn(u8) -> f32) -> u8 {
     if value.is_nan() {
         return 0x7F;
     }
-    let mut code = 0;
-    while value_of(code + 1).is_finite() {
+    let is_too_low = |&code: &u8| {
         let middle = (value_of(code) + value_of(code + 1)) / 2.0;
-        if value.abs() < middle || (value.abs() == middle && code % 2 == 0) {
-            break;
-        }
-        code += 1;
-    }
+        middle.is_finite() && (value.abs() > middle || (value.abs() == middle && code % 2 == 1))
+    };
+    let code =
+        std::array::from_fn::<_, 0x7F, _>(|code| code as u8).partition_point(is_too_low) as u8;
     if value.is_sign_negative() { code + 0x80 } else { code }
 }

@@ -6,8 +6,11 @@ use cudarc::cublas::sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
 use cudarc::cublas::{CudaBlas, Gemm, GemmConfig};
 use cudarc::driver::CudaContext;
 use rankfold::cudarc::{Comm, ReduceOp};
-use rankfold::{Codec, Communicator, Device, Op, Steps, bf16};
+use rankfold::{Codec, Communicator, Device, Op, Shape, Steps, bf16};
+use rankfold_kernels::Global;
+use rankfold_test_kernels::delay::{self, LateCopy};
 use rankfold_tests::backend::{builder, claim_gpus};
+use rankfold_tests::kernels::SUPPORT;
 
 use crate::failures::bad_input::assert_refused;
 
@@ -99,6 +102,27 @@ fn a_kernel_with_little_shared_memory_leaves_room_for_a_late_rank() {
         let own = values.chunks(LEN / WORLD).nth(rank).unwrap();
         assert!(own.iter().all(|value| value.to_f32() == 8.0), "on rank {rank}");
     }
+}
+
+/// Each of its blocks would fit beside a waiting one, but for the division of shared memory.
+#[test]
+fn a_kernel_with_clusters_runs_while_the_peers_wait() {
+    let _alone = claim_gpus();
+    let device = Device::cuda(0).unwrap();
+    let mut ranks = builder().for_devices(&vec![device.clone(); 8]).unwrap();
+    let kernel = device.load::<LateCopy>(SUPPORT).unwrap();
+    let shape = Shape::new(8, 64).cluster(if device.has_clusters() { 2 } else { 1 });
+    let args = delay::Args { from: Global::new(0), to: Global::new(0), len: 0, delay_ns: 0 };
+    let ones = |comm: &Communicator| comm.queue().upload(&vec![1.0f32; 1 << 17]).unwrap();
+    let mut held = Vec::from_iter(ranks.iter().map(ones));
+    for (comm, values) in ranks.iter_mut().zip(&mut held) {
+        // The ranks before this one are in their all-reduce by now.
+        std::thread::sleep(Duration::from_millis(2));
+        // SAFETY: nothing is copied.
+        unsafe { comm.queue().launch(&kernel, shape.shared_bytes(5 << 10), &args).unwrap() };
+        comm.all_reduce_in_place(values, Op::Sum).unwrap();
+    }
+    held.iter().for_each(|sums| assert!(sums.to_vec().unwrap() == vec![8.0; 1 << 17]));
 }
 
 /// A wide call on the one would lock a late rank out of the other.

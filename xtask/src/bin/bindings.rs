@@ -9,7 +9,7 @@ const FUNCTIONS: &str = "\
     cuCtx(Get|Set)Current cuCtxGetStreamPriorityRange \
     cuDevice(GetUuid_v2|GetAttribute|GetP2PAttribute|CanAccessPeer) \
     cuOccupancyMaxActiveBlocksPerMultiprocessor cuPointerGetAttribute \
-    cuModuleLoadDataEx cuModuleGetFunction \
+    cuModuleLoadDataEx cuModuleGetFunction cuFuncSetAttribute \
     cuMemGetInfo_v2 cuMemHost(Alloc|Register_v2|Unregister|GetDevicePointer_v2) cuMemFreeHost \
     cuMemGetAllocationGranularity cuMem(Create|Release|Map|Unmap|SetAccess) \
     cuMem(ExportTo|ImportFrom)ShareableHandle cuMemAddress(Reserve|Free) \

@@ -175,10 +175,12 @@ CASE(the_later_of_two_receives_into_one_buffer_wins) {
 CASE(calls_keep_their_order_across_streams) {
     init_all();
     EACH_RANK in[r] = upload(INTS(1 + r)), out[r] = upload(INTS(0));
-    EACH_RANK for (int call = 0; call < 4; call++) {
-        cudaStream_t stream = new_stream();
-        OK(ncclAllReduce(in[r], in[r], 1, ncclInt32, ncclSum, comms[r], stream));
-        destroy_stream(stream);
+    for (int call = 0; call < 4; call++) {
+        /* On a shared GPU, a new stream could get the hardware queue of a destroyed one that still waits. */
+        cudaStream_t fresh[WORLD];
+        EACH_RANK fresh[r] = new_stream();
+        EACH_RANK OK(ncclAllReduce(in[r], in[r], 1, ncclInt32, ncclSum, comms[r], fresh[r]));
+        EACH_RANK destroy_stream(fresh[r]);
     }
     /* The receive is on the stream that is waited for, and the send that runs with it is not. */
     OK(ncclGroupStart());

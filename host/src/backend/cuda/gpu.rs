@@ -13,6 +13,7 @@ use rankfold_kernels::{EntryInfo, warp};
 use super::bindings::{
     CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED as MULTICAST_SUPPORTED,
     CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED as NATIVE_ATOMICS,
+    CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT as PREFERRED_CARVEOUT,
     CU_MEM_ALLOCATION_TYPE_PINNED, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD as RELEASE_THRESHOLD,
     CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES as ALLOW_INTERNAL_DEPENDENCIES,
     CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL as DEVICE_ORDINAL, CU_STREAM_CAPTURE_MODE_RELAXED,
@@ -224,6 +225,15 @@ impl Gpu for CudaGpu {
             Entry::Vacant(place) => place.insert(Module::load(self.driver, text)?),
         };
         module.function(self.driver, entry.name)
+    }
+
+    fn prefer_shared_memory(&self, symbol: Symbol) -> Result<()> {
+        const PERCENT: i32 = 100;
+        let _bound = self.bind();
+        // SAFETY: functions are never unloaded.
+        unsafe {
+            call!(self.driver, cuFuncSetAttribute(symbol.into(), PREFERRED_CARVEOUT, PERCENT))
+        }
     }
 
     fn resident_warps(&self, symbol: Symbol) -> Result<u32> {

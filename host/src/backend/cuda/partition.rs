@@ -134,6 +134,10 @@ impl Gpu for Partition {
         self.whole.load(ptx, entry)
     }
 
+    fn prefer_shared_memory(&self, symbol: Symbol) -> Result<()> {
+        self.whole.prefer_shared_memory(symbol)
+    }
+
     fn resident_warps(&self, symbol: Symbol) -> Result<u32> {
         self.whole.resident_warps(symbol)
     }

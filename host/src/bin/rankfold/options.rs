@@ -7,6 +7,21 @@ use clap::{Args, ValueEnum};
 use super::choices::LinkChoice;
 use rankfold::{Result, Tuning};
 
+const ALGOS: [&str; 12] = [
+    "auto",
+    "nccl",
+    "zero_copy",
+    "oneshot",
+    "twoshot",
+    "raw",
+    "pull",
+    "split",
+    "ring",
+    "tree",
+    "unfused",
+    "unsharded",
+];
+
 #[derive(Args)]
 pub(super) struct BenchOptions {
     /// For the processes that the benchmark starts
@@ -30,6 +45,9 @@ pub(super) struct BenchOptions {
     /// Run only these parts
     #[arg(long, value_enum, value_delimiter = ',', value_name = "PART")]
     pub only: Vec<BenchPart>,
+    /// Time only these in the tables of collectives and of fusions
+    #[arg(long, value_delimiter = ',', value_name = "ALGO", value_parser = ALGOS)]
+    pub algos: Vec<String>,
     /// The sizes of group in the tables of collectives and of the decoder
     #[arg(long, value_delimiter = ',', default_value = "2,4,8", value_parser = world_size)]
     pub ranks: Vec<u8>,

@@ -39,6 +39,8 @@ struct Fused<'r> {
     small: Option<&'r Variant<Args>>,
     batch: Batch,
     pattern: Pattern,
+    /// False for the finishing kernel, whose exchange has heard from every rank.
+    waits: bool,
 }
 
 impl Collective for AllReduceRmsNorm<'_> {
@@ -179,7 +181,8 @@ impl<'r> Fused<'r> {
             }
         };
         let may_be_small = batch.suits_small() && rank.device_comm.multicast.is_null();
-        Self { variants, small: small.exact.as_ref().filter(|_| may_be_small), batch, pattern }
+        let small = small.exact.as_ref().filter(|_| may_be_small);
+        Self { variants, small, batch, pattern, waits: true }
     }
 
     fn check(&self, rank: &Rank) -> Result<()> {
@@ -239,7 +242,7 @@ impl<'r> Fused<'r> {
                     width,
                     fan_in,
                     least_slots: 1,
-                    waits: true,
+                    waits: self.waits,
                     fusion_planes: None,
                 },
             )
@@ -256,7 +259,10 @@ impl<'r> Fused<'r> {
 fn split(rank: &Rank, batch: Batch) -> Result<(Fused<'_>, Fused<'_>)> {
     let (pattern, variants) = (Pattern::TwoShot, rank.kernels.get::<catalog::NormFinish>());
     let (front, batch) = batch.split_off_last(chunk_rows(rank, batch, pattern)?.into());
-    Ok((Fused::whole(rank, front, pattern), Fused { variants, small: None, batch, pattern }))
+    Ok((
+        Fused::whole(rank, front, pattern),
+        Fused { variants, small: None, batch, pattern, waits: false },
+    ))
 }
 
 /// The rows of the largest chunk. Like the plan, it is the same on every rank.

@@ -8,6 +8,20 @@ pub(super) const MAX_LEN: usize = 2048 * 8192;
 pub(super) const SHIFT: usize = 8192;
 pub(super) const EPSILON: f32 = 1e-5;
 
+/// The rows of a table that were asked for.
+#[derive(Clone, Copy)]
+pub(super) struct Selection<'a> {
+    pub tokens: &'a [usize],
+    /// Empty for all.
+    pub algos: &'a [String],
+}
+
+impl Selection<'_> {
+    pub fn has(self, algo: &str) -> bool {
+        self.algos.is_empty() || self.algos.iter().any(|wanted| wanted == algo)
+    }
+}
+
 /// Uniform in [-1, 1).
 pub(super) struct Inputs {
     pub ranks: Vec<Vec<bf16>>,

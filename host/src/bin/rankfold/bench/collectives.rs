@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::cases::HIDDENS;
+use super::cases::{HIDDENS, Selection};
 use super::nccl::Collective;
 use super::report::{Report, Row};
 use super::rig::{Call, Case, Rig, Timing};
@@ -53,36 +53,42 @@ const OTHERS: [Way; 16] = [
 /// The cases of the peers' benchmark.
 pub(super) fn all_reduces(
     rig: &mut Rig<'_>,
-    tokens: &[usize],
+    rows: Selection<'_>,
     timing: Timing,
     report: &mut Report,
 ) -> Result<()> {
     HIDDENS
         .into_iter()
-        .try_for_each(|hidden| table(rig, &ALL_REDUCES, tokens, (hidden, timing), report))
+        .try_for_each(|hidden| table(rig, &ALL_REDUCES, rows, (hidden, timing), report))
 }
 
 pub(super) fn others(
     rig: &mut Rig<'_>,
-    tokens: &[usize],
+    rows: Selection<'_>,
     timing: Timing,
     report: &mut Report,
 ) -> Result<()> {
-    table(rig, &[("barrier", "auto", Call::Barrier)], &[0], (0, timing), report)?;
-    table(rig, &OTHERS, tokens, (HIDDENS[0], timing), report)
+    table(
+        rig,
+        &[("barrier", "auto", Call::Barrier)],
+        Selection { tokens: &[0], ..rows },
+        (0, timing),
+        report,
+    )?;
+    table(rig, &OTHERS, rows, (HIDDENS[0], timing), report)
 }
 
 fn table(
     rig: &mut Rig<'_>,
     ways: &[Way],
-    tokens: &[usize],
+    rows: Selection<'_>,
     (hidden, timing): (usize, Timing),
     report: &mut Report,
 ) -> Result<()> {
     let (world, is_over_host) =
         (rig.first_rank().world_size(), rig.first_rank().link() == Link::Host);
-    for &tokens in tokens {
-        for &(op, algo, call) in ways {
+    for &tokens in rows.tokens {
+        for &(op, algo, call) in ways.iter().filter(|way| rows.has(way.1)) {
             let is_compared = matches!(algo, "auto" | "nccl" | "zero_copy");
             if (algo == "nccl" && !rig.has_nccl()) || (timing == Timing::BackToBack && !is_compared)
             {

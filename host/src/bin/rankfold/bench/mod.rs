@@ -64,6 +64,7 @@ pub(crate) fn run(options: &BenchOptions) -> Result<()> {
     let runs = |part| options.only.is_empty() || options.only.contains(&part);
     let worlds = || options.ranks.iter().copied().map(usize::from);
     let tokens = Vec::from_iter(options.tokens.iter().copied().map(usize::from));
+    let rows = cases::Selection { tokens: &tokens, algos: &options.algos };
     // A step is one part, or one size of group of a part that has a table for each.
     let steps = |&part| match part {
         BenchPart::Allreduce | BenchPart::Collectives | BenchPart::Fusions | BenchPart::Decoder => {
@@ -117,16 +118,16 @@ pub(crate) fn run(options: &BenchOptions) -> Result<()> {
                 Timing::BackToBack => report.begin_back_to_back_table(&title)?,
             }
             if has_all_reduces {
-                collectives::all_reduces(&mut rig, &tokens, timing, &mut report)?;
+                collectives::all_reduces(&mut rig, rows, timing, &mut report)?;
             }
             if has_others {
-                collectives::others(&mut rig, &tokens, timing, &mut report)?;
+                collectives::others(&mut rig, rows, timing, &mut report)?;
             }
         }
     }
     for world in worlds().filter(|_| begins(BenchPart::Fusions)) {
         report.begin_table(&format!("{world} ranks, the norm's fusions behind a producer"))?;
-        fusions::measure(group(world)?, &inputs, &tokens, &mut report)?;
+        fusions::measure(group(world)?, &inputs, rows, &mut report)?;
     }
     match (runs(BenchPart::Decoder) || runs(BenchPart::Overlap)).then(cublas::load) {
         Some(Ok(library)) => {

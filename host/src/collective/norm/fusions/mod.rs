@@ -108,6 +108,16 @@ impl Collective for WithFusions<'_> {
         unsafe { kernels.normalise(&on.queue, job, on.rank.device_comm.state) }
     }
 
+    unsafe fn poison_other_results(&self, on: &Launcher<'_>, call: &Call<'_>) -> Result<()> {
+        if self.arguments.fusions.fp8.is_none() {
+            return Ok(());
+        }
+        let kernels = Kernels::of(on.rank.queue())?;
+        let job = self.arguments.job(self.operands(call)?, 1, kernels.status);
+        // SAFETY: planning has checked the codes and the scales.
+        unsafe { kernels.poison_if_failed(&on.queue, job, on.rank.device_comm.state) }
+    }
+
     fn second_output(&self) -> Option<Region<'_>> {
         Some(self.arguments.epilogue.new_residual)
     }

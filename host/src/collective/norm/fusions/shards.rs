@@ -60,7 +60,8 @@ impl<'a> Shards<'a> {
                     by_network::gather_in_place(on, nodes, &self.results(), part_of)?;
                 }
             }
-            match own_fp8 {
+            // Across machines, every call ends with that launch.
+            match own_fp8.filter(|_| rank.inter_node().is_none()) {
                 Some(_) => kernels.poison_if_failed(&on.queue, whole, state),
                 None => Ok(()),
             }

@@ -6,7 +6,7 @@ mod tensors;
 use anyhow::Result;
 use rankfold::{Algorithm, Communicator, Link, Reduction};
 
-use super::cases::{HIDDENS, Inputs, SHIFT};
+use super::cases::{HIDDENS, Inputs, SHIFT, Selection};
 use super::collectives::AUTO;
 use super::producer::Producer;
 use super::report::{Report, Row};
@@ -61,7 +61,7 @@ const OPS: [(&str, Form, Ways); 8] = [
 pub(super) fn measure(
     mut ranks: Vec<Communicator>,
     inputs: &Inputs,
-    tokens: &[usize],
+    rows: Selection<'_>,
     report: &mut Report,
 ) -> Result<()> {
     let (world, link) = (ranks.len(), ranks[0].link());
@@ -71,7 +71,7 @@ pub(super) fn measure(
     let (producers, stopwatch) =
         (producers.collect::<Result<Vec<_>, _>>()?, Stopwatch::new(&queues)?);
     // Large messages would take minutes in Lamport buffers in host memory.
-    let tokens = tokens.iter().copied().filter(|&tokens| link != Link::Host || tokens <= 32);
+    let tokens = rows.tokens.iter().copied().filter(|&tokens| link != Link::Host || tokens <= 32);
     for (hidden, tokens) in
         HIDDENS.into_iter().flat_map(|hidden| tokens.clone().map(move |n| (hidden, n)))
     {
@@ -80,7 +80,7 @@ pub(super) fn measure(
         let mut tensors = tensors.collect::<Result<Vec<_>, _>>()?;
         let calls = calls_in_graph(link, tokens * hidden * world);
         for (op, form, ways) in OPS {
-            for &(algo, way) in ways {
+            for &(algo, way) in ways.iter().filter(|way| rows.has(way.0)) {
                 let mut graphs = Vec::new();
                 for ((comm, own), producer) in ranks.iter_mut().zip(&mut tensors).zip(&producers) {
                     let queue = comm.queue().clone();
