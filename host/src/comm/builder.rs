@@ -99,6 +99,8 @@ impl CommunicatorBuilder {
 
     /// How long a call that has failed holds its stream before it traps, which is not at all unless set.
     /// A watchdog that [aborts](crate::AbortHandle) the rank within that time keeps the CUDA context.
+    ///
+    /// Processes that share a GPU trap in turn: each adds 3 seconds for every one before it.
     pub fn trap_delay(self, trap_delay: Duration) -> Self {
         Self { trap_delay, ..self }
     }

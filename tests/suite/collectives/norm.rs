@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 use rankfold::{
-    Algorithm, Buffer, Codec, Communicator, Error, Op, RmsNorm, Schedule, ViewMut, Wire, bf16, f16,
+    Algorithm, Buffer, Codec, Communicator, Emulator, Error, Op, RmsNorm, Schedule, ViewMut, Wire,
+    bf16, f16,
 };
 use rankfold_tests::backend::{Backend, builder};
 use rankfold_tests::data::{Float, Type, normal};
@@ -304,5 +305,19 @@ on_both! {
     fn a_row_too_long_for_one_shot_goes_by_two_shot(backend) {
         let mut ranks = builder().workspace_bytes(651_264).for_devices(&backend.devices(4)).unwrap();
         script::run(&mut ranks, &in_every_form(Type::F32, 2, 20_000), 4);
+    }
+}
+
+/// The ranks that share a GPU exchange and finish in two kernels, and the last rank in one.
+#[test]
+fn ranks_that_pick_different_forms_do_not_wait_for_each_other() {
+    let emulator = Emulator::builder().gpus(2).build();
+    let devices = [0, 0, 0, 1].map(|gpu| emulator.devices()[gpu].clone());
+    let steps = [256, 512, 768, 1024, 1280, 2048].map(|hidden| {
+        Norm::new(hidden, Form::Fused).of(Step::new(Type::Bf16, 5, Algorithm::TwoShot))
+    });
+    for max_blocks in 1..=3 {
+        let mut ranks = builder().max_blocks(max_blocks).for_devices(&devices).unwrap();
+        script::run(&mut ranks, &steps, max_blocks as u64);
     }
 }

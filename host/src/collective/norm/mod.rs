@@ -9,9 +9,9 @@ mod epilogue;
 pub(crate) mod fusions;
 mod over_channels;
 
-use rankfold_kernels::catalog;
 use rankfold_kernels::norm::{Args, Rows};
 use rankfold_kernels::protocol::chunks::Chunks;
+use rankfold_kernels::{catalog, warp};
 
 use alone::Alone;
 pub(crate) use alone::{load_alone, run_alone};
@@ -199,16 +199,19 @@ impl<'r> Fused<'r> {
         unsafe { on.launch(variant, shape, rows.chunks.count(), |comm| Args { comm, rows }) }
     }
 
-    /// The two forms are the same on the wire, so each rank picks its own.
+    /// The two forms are the same on the wire, so each rank picks its own. That needs rows of whole
+    /// warps. A warp of the exchange sends no sum before it has all its columns, and a peer in the other
+    /// form may send its next row only once it has the sums of this one.
     fn is_quicker_split(&self, rank: &Rank) -> Result<bool> {
         if self.pattern != Pattern::TwoShot || rank.placement.ranks_per_gpu == 1 {
             return Ok(false);
         }
-        let Some((variant, shape, Rows { chunks, .. })) = self.choose(rank)? else {
+        let Some((variant, shape, Rows { chunks, columns, .. })) = self.choose(rank)? else {
             return Ok(false);
         };
         let turns = chunks.each.div_ceil(shape.grid / shape.cluster);
         Ok(chunks.count() == 1
+            && columns.is_multiple_of(warp::SIZE)
             && shared_gpu::prefers_split(variant.budget, shape.grid, turns)
             && split(rank, self.batch)?.1.check(rank).is_ok())
     }
