@@ -1,10 +1,12 @@
 """Draws rankfold's gain over TensorRT-LLM's best, and prints it as SVG.
 
-Usage: chart.py ALLREDUCE.csv... > speed.svg    (rankfold's file and the peers', in any order)
+Usage: chart.py METHOD CARD ALLREDUCE.csv... > speed.svg
+The files are rankfold's and the peers', in any order. METHOD and CARD go into the title.
 """
 
 import math
 import sys
+from html import escape
 from statistics import geometric_mean
 
 from compare import PEER_ALGOS, Case, fastest, read
@@ -20,7 +22,7 @@ TOP, BOTTOM = 66, 256
 
 
 def text(x: float, y: float, words: str, style: str = "") -> str:
-    return f'<text x="{x:.0f}" y="{y:.0f}" {style}>{words}</text>'
+    return f'<text x="{x:.0f}" y="{y:.0f}" {style}>{escape(words, quote=False)}</text>'
 
 
 def panel(left: int, title: str, gains: dict[Case, float], highest: float) -> list[str]:
@@ -50,7 +52,7 @@ def panel(left: int, title: str, gains: dict[Case, float], highest: float) -> li
     return parts
 
 
-def main(paths: list[str]) -> None:
+def main(method: str, card: str, paths: list[str]) -> None:
     rows = read(paths)
     ours, theirs = fastest(rows, "rankfold", {"auto"}), fastest(rows, "trtllm", PEER_ALGOS)
     cases = [case for case in ours if case in theirs and case[0] in PANELS]
@@ -58,7 +60,7 @@ def main(paths: list[str]) -> None:
     if {case[0] for case in gains} != set(PANELS):
         sys.exit(f"the files need rankfold's auto rows, and TensorRT-LLM's\n{__doc__}")
     highest = math.ceil(2 * max(gains.values())) / 2
-    title = "Speed over TensorRT-LLM's best behind a producer, in bf16, with all ranks on one H100"
+    title = f"Speed over TensorRT-LLM's best, {method}, in bf16, with all ranks on one {card}"
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}"'
         ' font-family="sans-serif" font-size="12" fill="#222">',
@@ -77,4 +79,6 @@ def main(paths: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    if len(sys.argv) < 4:
+        sys.exit(__doc__)
+    main(sys.argv[1], sys.argv[2], sys.argv[3:])
