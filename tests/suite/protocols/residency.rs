@@ -133,7 +133,8 @@ fn no_call_takes_more_blocks_than_the_limit_and_one() {
 
 #[test]
 fn a_gradient_sync_takes_few_blocks_unless_told_otherwise() {
-    let emulator = large_gpus();
+    // The bucket is too large for a launch that starts early, and the GPU has room for more blocks.
+    let emulator = Emulator::builder().gpus(2).resident_threads(16_384).clusters(false).build();
     let mut ranks = builder().for_devices(emulator.devices()).unwrap();
     let mut grid = |settings: GradientSyncBuilder| {
         let prepare = |comm: &Communicator| {
@@ -149,6 +150,7 @@ fn a_gradient_sync_takes_few_blocks_unless_told_otherwise() {
     };
     assert_eq!(grid(GradientSync::builder()), GradientSync::DEFAULT_MAX_BLOCKS + 1);
     assert_eq!(grid(GradientSync::builder().max_blocks(2)), 2 + 1);
+    assert!(grid(GradientSync::builder().max_blocks(64)) > GradientSync::DEFAULT_MAX_BLOCKS + 1);
 }
 
 on_both! {
