@@ -106,9 +106,9 @@ impl Topology {
     /// The peer barriers of a zero-copy all-reduce in which each rank folds `units` packs, at least
     /// 1.
     pub fn peer_barriers(self, counts: Global<u32>, units: u64, pattern: Pattern) -> Schedule {
-        let channels = match self.max_ranks_per_gpu {
-            1 => CHANNELS,
-            _ => shared_gpu::large_channels(self),
+        let channels = match shared_gpu::prefers_large_blocks(self) {
+            true => shared_gpu::large_channels(self),
+            false => CHANNELS,
         };
         let most = self.layout.channels.min(channels).min(self.max_blocks);
         let least = match pattern {
@@ -144,7 +144,7 @@ pub(crate) fn pull_block(topology: Topology, schedule: Schedule, staged_packs: u
     let world = topology.world;
     let loads = schedule.units.div_ceil(schedule.channels.into()) * u64::from(world);
     let (each, most) = match staged_packs {
-        0 if topology.max_ranks_per_gpu > 1 => (world.max(8), MAX_BLOCK),
+        0 if shared_gpu::prefers_large_blocks(topology) => (world.max(8), MAX_BLOCK),
         0 => (world.max(8), PULL_BLOCK),
         packs => (packs, STAGE_PACKS / packs),
     };

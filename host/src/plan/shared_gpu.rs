@@ -1,8 +1,8 @@
 //! All that is special to ranks that share a GPU, which is for tests and for one-GPU machines.
 //!
 //! They run the same kernels as ranks on separate GPUs. The functions here change only the grid,
-//! the chunk size, the number of channels and when a launch starts, and none changes anything for a
-//! rank alone on its GPU. The tuning table also has entries of its own for such groups. The figures
+//! the chunk size, the number of channels, the norm's form, the division of shared memory and when a
+//! launch starts or traps, and none changes anything where each rank has a GPU. The tuning table also has entries of its own for such groups. The figures
 //! come from sweeps on an H100 and an H200.
 //!
 //! # Why a late rank can catch up
@@ -142,6 +142,11 @@ pub(super) fn always_starts_clusters(budget: Budget) -> bool {
     budget.ranks_per_gpu == 1
 }
 
+/// Whether few large blocks are better than many small ones, which would make a wide launch.
+pub(crate) fn prefers_large_blocks(topology: Topology) -> bool {
+    topology.max_ranks_per_gpu > 1
+}
+
 /// The channels of a kernel whose blocks fill a multiprocessor each. They make a narrow launch.
 pub(super) fn large_channels(topology: Topology) -> u32 {
     per_rank(topology, MULTIPROCESSORS).saturating_sub(1).clamp(1, 64)
@@ -154,10 +159,15 @@ pub(super) fn step_packs(topology: Topology, has_large_blocks: bool, slots: u32)
     per_rank(topology, per_gpu) / topology.world.min(2 * slots).max(1)
 }
 
-/// Whether the norm's two-shot is quicker as a narrow exchange and a wide finish than as one launch with
-/// that `grid` and that many `turns`. The exchange then does the barrier's job.
+/// Whether the norm's two-shot can be quicker as a narrow exchange and a wide finish. The exchange then
+/// does the barrier's job.
+pub(crate) fn may_split(placement: Placement) -> bool {
+    placement.ranks_per_gpu > 2
+}
+
+/// Whether it then is quicker than one launch with that `grid` and that many `turns`.
 pub(crate) fn prefers_split(budget: Budget, grid: u32, turns: u32) -> bool {
-    budget.ranks_per_gpu > 2 && (is_wide(budget, grid + 1) || turns > 1)
+    is_wide(budget, grid + 1) || turns > 1
 }
 
 /// Whether a norm with fusions may go in one shot. Its kernels have registers for few rows at a time.

@@ -203,7 +203,7 @@ impl<'r> Fused<'r> {
     /// warps. A warp of the exchange sends no sum before it has all its columns, and a peer in the other
     /// form may send its next row only once it has the sums of this one.
     fn is_quicker_split(&self, rank: &Rank) -> Result<bool> {
-        if self.pattern != Pattern::TwoShot || rank.placement.ranks_per_gpu == 1 {
+        if self.pattern != Pattern::TwoShot || !shared_gpu::may_split(rank.placement) {
             return Ok(false);
         }
         let Some((variant, shape, Rows { chunks, columns, .. })) = self.choose(rank)? else {

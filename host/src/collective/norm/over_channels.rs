@@ -12,7 +12,7 @@ use crate::collective::operands::Operands;
 use crate::collective::two_shot::TwoShot;
 use crate::plan::channels::Traffic;
 use crate::plan::norm::{Geometry, chunk_granule};
-use crate::plan::{Protocol, channels};
+use crate::plan::{Protocol, channels, shared_gpu};
 
 /// The two-shot in which every step ends whole rows, if the call suits that. It is the same on every
 /// rank.
@@ -33,8 +33,8 @@ pub(super) fn plan<'a>(
     let granule = chunk_granule(batch.row_bytes(), on.topology.world)?;
     let plain = TwoShot::traffic_of_all_reduce(on, operands.input.bytes);
     // A row sets the size of a block.
-    let is_shared = on.topology.max_ranks_per_gpu > 1;
-    let suits_large_blocks = on.topology.is_pcie || (is_shared && block > channels::SMALL_BLOCK);
+    let suits_large_blocks = on.topology.is_pcie
+        || (shared_gpu::prefers_large_blocks(on.topology) && block > channels::SMALL_BLOCK);
     let traffic = Traffic { granule, suits_large_blocks, ..plain };
     on.topology
         .holds(traffic.slots, granule)
