@@ -15,6 +15,7 @@ use crate::local::train::{
 };
 use crate::local::{codec, copy, fold, matvec, timing};
 use crate::norm::fusions;
+use crate::norm::over_channels::WIDTH;
 use crate::protocol::device_comm::MAX_WORLD;
 use crate::protocol::{channel, fifo, peer_barrier};
 use crate::{SyncCounts, norm, warp};
@@ -46,7 +47,7 @@ families! {
         general(2), exact(2, 4, 8), shared(NORM_BYTES) => of_norm(4, N);
     NormOverChannels("norm_raw", norm::over_channels::Args):
         norm::over_channels::OverChannels<N, { 8 / N }>,
-        exact(2, 4, 8), shared(channel::SHARED_BYTES) => of_norm(4, norm::over_channels::WIDTH);
+        exact(2, 4, 8), shared(channel::SHARED_BYTES) => barriers(4).shuffles(3 * WIDTH + 5);
     RawTwoShot("raw", raw_two_shot::Args): raw_two_shot::RawTwoShot<N, { 8 / N }, EXACT>,
         general(4), exact(2, 4, 8), shared(channel::SHARED_BYTES) => barriers(3);
     CodedTwoShot("coded", coded_two_shot::Args): coded_two_shot::CodedTwoShot,
@@ -84,7 +85,7 @@ families! {
 
 /// The families that a group does not load at set-up.
 pub mod with_fusions {
-    use super::{NORM_BYTES, families, fusions, of_fused_exchange, of_sharded};
+    use super::{NORM_BYTES, WIDTH, families, fusions, of_fused_exchange, of_fusions, of_sharded};
 
     families! {
         OneShot("fusions_one_shot", fusions::Args): fusions::OneShot<N, EXACT>,
@@ -93,6 +94,8 @@ pub mod with_fusions {
             general(2), exact(2, 4, 8), shared(NORM_BYTES) in "fusions" => of_fused_exchange(N, EXACT);
         Sharded("fusions_sharded", fusions::Args): fusions::Sharded<N, EXACT>,
             general(2), exact(2, 4, 8), shared(NORM_BYTES) in "fusions" => of_sharded(EXACT);
+        OverChannels("fusions_raw", fusions::over_channels::Args): fusions::over_channels::OverChannels<N, { 8 / N }>,
+            general(4), shared(NORM_BYTES) in "fusions" => of_fusions(3, WIDTH, true).cluster_barriers(0);
     }
 }
 
@@ -112,7 +115,8 @@ crate::entries! {
         norm_unstaged: norm::Alone<false> => of_norm(1, 2),
     }
     fusions {
-        fusions_finalize: fusions::Finalize,
+        fusions_finalize_any: fusions::Finalize<false>,
+        fusions_finalize: fusions::Finalize<true>,
         fusions_alone_any: fusions::Alone<2, false> => of_fusions(0, 2, false),
         fusions_alone: fusions::Alone<4, true> => of_fusions(0, 4, true),
     }

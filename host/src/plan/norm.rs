@@ -65,20 +65,17 @@ pub(crate) fn chunk_granule(row_bytes: u32, world: u32) -> Option<u32> {
 }
 
 impl Geometry {
-    /// One block that stages a whole row, with a column of `width` for each thread.
-    pub fn of_one_block(row_bytes: u32, width: u32) -> Option<Self> {
+    /// The threads that take one row over channels, with a column of `width` for each.
+    pub fn of_team(row_bytes: u32, width: u32) -> Option<Self> {
         let block = columns(row_bytes, width).next_multiple_of(warp::SIZE);
-        let (covered_packs, shared_bytes) =
-            (block * width, shared_bytes(block * width, block * width));
-        let (grid, cluster, loads, staged) = (1, 1, 1, true);
-        (block <= MAX_BLOCK && shared_bytes <= Shape::MAX_SHARED_BYTES).then_some(Self {
-            grid,
+        (block <= MAX_BLOCK).then_some(Self {
+            grid: 1,
             block,
-            cluster,
-            loads,
-            covered_packs,
-            shared_bytes,
-            staged,
+            cluster: 1,
+            loads: 1,
+            covered_packs: block * width,
+            shared_bytes: 0,
+            staged: false,
         })
     }
 

@@ -175,6 +175,12 @@ pub(crate) fn suits_one_shot_with_fusions(topology: Topology, bytes: u64) -> boo
     topology.max_ranks_per_gpu == 1 || bytes <= 256 << 10
 }
 
+/// Whether MoE finalize is quicker inside the exchange than before it. A rank's few resident threads
+/// have too few of the experts' rows in flight for a larger output.
+pub(crate) fn suits_fused_finalize(topology: Topology, bytes: u64) -> bool {
+    topology.max_ranks_per_gpu == 1 || bytes <= 256 << 10
+}
+
 /// Whether a launch that keeps that many `blocks` resident must come behind a barrier.
 pub(crate) fn is_wide(budget: Budget, blocks: u32) -> bool {
     narrow_grid(budget).is_some_and(|narrow| blocks > narrow)

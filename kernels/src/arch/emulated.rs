@@ -357,6 +357,16 @@ pub(crate) fn narrow_bf16_pair(low: f32, high: f32) -> u32 {
     narrow_pair(low, high, |value| bf16::from_f32(value).to_bits())
 }
 
+pub(crate) fn add_f16_pair(a: u32, b: u32) -> u32 {
+    let ([a_low, a_high], [b_low, b_high]) = (widen_f16_pair(a), widen_f16_pair(b));
+    narrow_f16_pair(a_low + b_low, a_high + b_high)
+}
+
+pub(crate) fn add_bf16_pair(a: u32, b: u32) -> u32 {
+    let sum = |shift: u32| f32::from_bits(a >> shift << 16) + f32::from_bits(b >> shift << 16);
+    narrow_bf16_pair(sum(0), sum(16))
+}
+
 /// The emulator converts as sm_80 does.
 pub(crate) fn narrow_e4m3_quad(_: [f32; 4]) -> Option<u32> {
     None

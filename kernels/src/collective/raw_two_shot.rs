@@ -191,6 +191,7 @@ impl<const N: usize, const U: usize, const EXACT: bool, const FUSED: bool>
     #[inline(always)]
     unsafe fn reduce(&self, t: Thread<'_>, step: Step<'_>, first: u64, start: u32) {
         let Args { ref comm, schedule: Schedule { chunk, .. }, dtype, op, .. } = *self.0;
+        let op = if FUSED { ReduceOp::Sum } else { op };
         let segment = |shares: &Shares| {
             shares.chunk(comm.rank, first, chunk).skip(start).first(U as u32 * warp::SIZE)
         };
@@ -243,7 +244,7 @@ impl<const N: usize, const U: usize, const EXACT: bool, const FUSED: bool>
         let mut results = [Pack::ZERO; V];
         if EXACT && WHOLE {
             let packs = load(0);
-            branch_on_dtype!(dtype, |dtype| if FUSED || op == ReduceOp::Sum {
+            branch_on_dtype!(dtype, |dtype| if op == ReduceOp::Sum {
                 unroll!(v < V => { results[v] = ReduceOp::Sum.fold(dtype, packs[v]) });
             } else {
                 unroll!(v < V => { results[v] = ReduceOp::Average.fold(dtype, packs[v]) });

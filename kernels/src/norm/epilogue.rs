@@ -51,7 +51,7 @@ pub(super) struct Epilogue<'a, const N: usize, const FAST: bool> {
 impl<'a, const N: usize, const FAST: bool> Epilogue<'a, N, FAST> {
     #[inline(always)]
     pub unsafe fn new(at: Place<'a, N, FAST>) -> Self {
-        let this = Self { at, sum: RowSum::new(at.rows.covered_packs), latest: [Pack::ZERO; N] };
+        let this = Self { at, sum: RowSum::new(at), latest: [Pack::ZERO; N] };
         // SAFETY: the launch's conditions cover the weights.
         unsafe { this.stage(at.rows.weight, 0, Kind::Weight) };
         this
@@ -126,8 +126,7 @@ impl<'a, const N: usize, const FAST: bool> Epilogue<'a, N, FAST> {
         let at @ Place { t, rows, .. } = self.at;
         // SAFETY: the caller brings the cluster.
         let squares = unsafe { self.sum.total::<false, false>(t) };
-        let scale = 1.0 / sqrt(squares / rows.hidden + rows.epsilon);
-        let scale = if squares.is_finite() { scale } else { f32::NAN };
+        let scale = scale_of(squares, rows.hidden, rows.epsilon);
         for load in 0..at.loads() {
             let output = at.window(rows.output, row, load).only_if(is_data);
             let new = at.window(rows.new_residual, row, load).only_if(is_data);
@@ -187,7 +186,7 @@ impl<'a, const N: usize, const FAST: bool> Epilogue<'a, N, FAST> {
     /// wide, so that a column's slots are at constant offsets and free of bank conflicts.
     #[inline(always)]
     fn slot(&self, kind: Kind, load: u32, pack: u32) -> Shared<Pack> {
-        let Place { t, rows, width } = self.at;
+        let Place { t, rows, width, .. } = self.at;
         let first = first_slot((load * t.block_size() + t.index()).into(), 2 * width) as u32;
         Shared::new(RowSum::end_bytes(rows.covered_packs))
             .at(first)
@@ -205,9 +204,7 @@ enum Kind {
 #[inline(always)]
 pub(super) fn add(dtype: FloatType, a: Pack, b: Pack) -> (Pack, f32) {
     with_dtype!(dtype, |dtype| {
-        let mut values = dtype.widen(a);
-        dtype.accumulate(&mut values, b);
-        let rounded = dtype.narrow(values);
+        let rounded = dtype.add_packs(a, b);
         (rounded, sum_of_squares(dtype, rounded))
     })
 }
@@ -223,9 +220,22 @@ pub(super) fn sum_of_squares(dtype: FloatType, pack: Pack) -> f32 {
     squares
 }
 
+/// The same pack. LLVM would keep its widened values from one use to the next, in twice the registers.
+#[inline(always)]
+pub(super) fn opaque_pack(Pack([a, b, c, d]): Pack) -> Pack {
+    Pack([opaque(a), opaque(b), opaque(c), opaque(d)])
+}
+
+/// The reciprocal of a row's root mean square, or NaN if its sum of `squares` is not finite.
+#[inline(always)]
+pub(super) fn scale_of(squares: f32, hidden: f32, epsilon: f32) -> f32 {
+    let scale = 1.0 / sqrt(squares / hidden + epsilon);
+    if squares.is_finite() { scale } else { f32::NAN }
+}
+
 /// `(value · scale) · (weight + offset)`, with each operation rounded to `f32`.
 #[inline(always)]
-fn weigh(dtype: FloatType, value: Pack, scale: f32, weight: Pack, offset: f32) -> Pack {
+pub(super) fn weigh(dtype: FloatType, value: Pack, scale: f32, weight: Pack, offset: f32) -> Pack {
     with_dtype!(dtype, |dtype| {
         let (mut values, weights) = (dtype.widen(value), dtype.widen(weight));
         unroll!(i < 8 => { values[i] = values[i] * scale * (weights[i] + offset) });

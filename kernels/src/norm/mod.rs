@@ -129,10 +129,10 @@ impl<const STAGED: bool> Kernel for Alone<STAGED> {
                 }
             }
             if STAGED {
-                let at = Place::<{ ALONE_WIDTH as usize }, true> { t, rows, width: ALONE_WIDTH };
+                let at = Place::<{ ALONE_WIDTH as usize }, true>::new(t, rows, ALONE_WIDTH);
                 normalise::<_, _, false, _, _>(at, None, wait, open);
             } else {
-                let at = Place::<2, false> { t, rows, width: ALONE_WIDTH };
+                let at = Place::<2, false>::new(t, rows, ALONE_WIDTH);
                 normalise::<_, _, false, _, _>(at, None, wait, open);
             }
         }
@@ -158,7 +158,7 @@ macro_rules! collective {
                         #[inline(always)]
                         |t| {
                             normalise::<_, _, false, _, _>(
-                                Place::<{ $batch }, EXACT> { t, rows, width: $width },
+                                Place::<{ $batch }, EXACT>::new(t, rows, $width),
                                 // A column of one pack has no other to count from.
                                 ($batch > 1).then_some(comm.rank),
                                 #[inline(always)]

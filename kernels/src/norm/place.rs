@@ -1,7 +1,7 @@
 //! Which packs of a row are one thread's.
 
 use super::Rows;
-use crate::arch::target::ALWAYS_HAS_CLUSTERS;
+use crate::arch::target::{ALWAYS_HAS_CLUSTERS, opaque};
 use crate::protocol::lamport::{SLOT_STRIDE, first_slot};
 use crate::span::Window;
 use crate::unroll::unroll;
@@ -24,9 +24,47 @@ pub(super) struct Place<'a, const N: usize, const FAST: bool> {
     pub rows: &'a Rows,
     /// The packs in a column.
     pub width: u32,
+    /// Absent where a cluster takes a row.
+    pub team: Option<Team>,
 }
 
-impl<const N: usize, const FAST: bool> Place<'_, N, FAST> {
+/// Whole warps that take one row, in a block that takes several side by side.
+#[derive(Clone, Copy)]
+pub(super) struct Team {
+    number: u32,
+    count: u32,
+    size: u32,
+}
+
+impl<'a, const N: usize, const FAST: bool> Place<'a, N, FAST> {
+    #[inline(always)]
+    pub fn new(t: Thread<'a>, rows: &'a Rows, width: u32) -> Self {
+        Self { t, rows, width, team: None }
+    }
+
+    /// In a block that is whole teams, each of which covers a row with one load.
+    #[inline(always)]
+    pub fn in_teams(t: Thread<'a>, rows: &'a Rows) -> Self {
+        let size = (rows.covered_packs / N as u32).max(1);
+        let team = Team { number: t.index() / size, count: t.block_size() / size, size };
+        Self { t, rows, width: N as u32, team: Some(team) }
+    }
+
+    /// The number of this thread's team, and the teams of the block.
+    #[inline(always)]
+    pub fn among_teams(self) -> (u32, u32) {
+        self.team.map_or((0, 1), |team| (team.number, team.count))
+    }
+
+    /// This thread's index among those of the block that take its row, and their number.
+    #[inline(always)]
+    pub fn among_threads(self) -> (u32, u32) {
+        match self.team {
+            Some(Team { number, size, .. }) => (self.t.index() - number * size, size),
+            None => (self.t.index(), self.t.block_size()),
+        }
+    }
+
     #[inline(always)]
     pub fn loads(self) -> u32 {
         if FAST && takes_one_load(N as u32, ALWAYS_HAS_CLUSTERS) { 1 } else { self.rows.loads }
@@ -52,7 +90,9 @@ impl<const N: usize, const FAST: bool> Place<'_, N, FAST> {
     /// The column at `load`, which may lie past the row's last.
     #[inline(always)]
     pub fn column(self, load: u32) -> u32 {
-        (self.t.block_in_cluster() * self.loads() + load) * self.t.block_size() + self.t.index()
+        let (index, threads) = self.among_threads();
+        let block = if self.team.is_some() { 0 } else { self.t.block_in_cluster() };
+        (block * self.loads() + load) * threads + index
     }
 
     #[inline(always)]
@@ -64,6 +104,13 @@ impl<const N: usize, const FAST: bool> Place<'_, N, FAST> {
     #[inline(always)]
     pub fn first_pack(self, load: u32) -> u32 {
         first_slot(self.column(load).into(), self.width) as u32
+    }
+
+    /// [`first_pack`](Self::first_pack), for use in the loop over the rows. Hoisted out of that, each
+    /// address that follows from it would take registers.
+    #[inline(always)]
+    pub fn fresh_index(self, load: u32) -> u32 {
+        opaque(self.first_pack(load))
     }
 
     /// That column of one row of a buffer.

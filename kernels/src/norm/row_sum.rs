@@ -15,11 +15,12 @@
 //! only when all warps of the cluster have left row `n`. Until then it stores nothing of row
 //! `n + 2`, and so neither overwrites a table that is being read nor counts in a phase that is
 //! still awaited. A block waits for all that is stored to it, so nothing is stored to one that has
-//! ended.
+//! ended. In a block with teams, each has two tables, and all pass one barrier together.
 //!
 //! No fence parts a warp's reads of a table from its next stores. Its shuffles have used the values
 //! by then, and we rely on that.
 
+use super::place::Place;
 use crate::arch::mbarrier::Mbarrier;
 use crate::arch::target::{max, no_unroll};
 use crate::protocol::channel;
@@ -59,19 +60,23 @@ pub(super) unsafe fn init_mbarriers(t: Thread<'_>) {
 
 /// One thread's view of the tables.
 pub(super) struct RowSum {
+    tables: Shared<f32>,
     groups: u32,
+    /// The blocks that share a row.
+    blocks: u32,
     /// The rows that this thread has ended. It may wrap around.
     ended: u32,
 }
 
 impl RowSum {
-    /// The cluster's threads cover `covered_packs`, which is whole warps of columns.
     #[inline(always)]
-    pub fn new(covered_packs: u32) -> Self {
-        Self { groups: covered_packs / GROUP_PACKS, ended: 0 }
+    pub fn new<const N: usize, const FAST: bool>(at: Place<'_, N, FAST>) -> Self {
+        let groups = at.rows.covered_packs / GROUP_PACKS;
+        let blocks = if at.team.is_some() { 1 } else { at.t.cluster_size() };
+        Self { tables: TABLES.at(2 * at.among_teams().0 * groups), groups, blocks, ended: 0 }
     }
 
-    /// Where the shared memory that it uses ends.
+    /// Where the shared memory that it uses ends, if a cluster or all teams together cover that many packs.
     #[inline(always)]
     pub const fn end_bytes(covered_packs: u32) -> u32 {
         TABLES.at(2 * (covered_packs / GROUP_PACKS)).offset_bytes()
@@ -99,10 +104,10 @@ impl RowSum {
                 unroll!(k < N => { combine!(squares[k], exchange(t, squares[k], 1 << step)) });
             });
             // All eight lanes hold the same sums, and a cluster has at most eight blocks.
-            if block < t.cluster_size() {
+            if block < self.blocks {
                 unroll!(k < N => {
                     if (k as u32) < count {
-                        if t.cluster_size() > 1 {
+                        if self.blocks > 1 {
                             t.st_async(block, sums.at(k as u32), squares[k], self.mbarrier());
                         } else {
                             t.store_shared(sums.at(k as u32), squares[k]);
@@ -123,7 +128,7 @@ impl RowSum {
         let mut sum = 0.0;
         // SAFETY: the caller brings the cluster, and the module's argument covers the phases.
         unsafe {
-            if t.cluster_size() > 1 {
+            if self.blocks > 1 {
                 if t.index() == 0 {
                     t.mbarrier_expect(self.mbarrier(), self.groups * size_of::<f32>() as u32);
                 }
@@ -151,7 +156,7 @@ impl RowSum {
     /// They are covered, and this thread has added nothing since.
     #[inline(always)]
     pub unsafe fn ended_quad(&self, t: Thread<'_>, quad: u32) -> [f32; 4] {
-        let table = TABLES.at(!self.ended % 2 * self.groups);
+        let table = self.tables.at(!self.ended % 2 * self.groups);
         // SAFETY: as in `add_quad`. No block writes this table before this warp's next `add`.
         let Pack([a, b, c, d]) =
             unsafe { t.load_shared(Shared::new(table.offset_bytes()).at(quad)) };
@@ -171,7 +176,7 @@ impl RowSum {
 
     #[inline(always)]
     fn table(&self) -> Shared<f32> {
-        TABLES.at(self.ended % 2 * self.groups)
+        self.tables.at(self.ended % 2 * self.groups)
     }
 
     #[inline(always)]

@@ -34,11 +34,11 @@ impl<const N: usize, const TWO_SHOT: bool> Kernel for Small<N, TWO_SHOT> {
                     let wait = || Phase::read(t, comm, rows.needed());
                     let open = |phase| Lamport::<N, true>::open(t, comm, phase).without_multicast();
                     if TWO_SHOT {
-                        let at = Place::<N, true> { t, rows, width: N as u32 };
+                        let at = Place::<N, true>::new(t, rows, N as u32);
                         let open = |phase| source::TwoShot::<N, true, true>::new(open(phase));
                         normalise::<_, _, true, _, _>(at, Some(comm.rank), wait, open)
                     } else {
-                        let at = Place::<1, true> { t, rows, width: 1 };
+                        let at = Place::<1, true>::new(t, rows, 1);
                         let open = |phase| source::OneShot::new(open(phase));
                         normalise::<_, _, true, _, _>(at, None, wait, open)
                     }

@@ -54,12 +54,17 @@ pub(super) struct TwoShot<'a, const N: usize, const EXACT: bool, const SENDS: bo
 /// The methods that a source leaves to its field `lamport`.
 macro_rules! through_lamport {
     () => {
+        through_lamport!(next_round);
+        through_lamport!(has_expired);
+    };
+    (next_round) => {
         #[inline(always)]
         unsafe fn next_round(&mut self) {
             // SAFETY: the caller brings the whole block.
             unsafe { self.lamport.next_round() }
         }
-
+    };
+    (has_expired) => {
         #[inline(always)]
         fn has_expired(&self) -> bool {
             self.lamport.has_expired()

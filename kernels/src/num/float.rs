@@ -134,6 +134,20 @@ impl FloatType {
         [Self::F32.narrow(values), Self::F32.narrow([v4, v5, v6, v7, 0.0, 0.0, 0.0, 0.0])]
     }
 
+    /// `a + b`, rounded to this type. Rounding to `f32` first would give the same, because that has over
+    /// twice the digits of either 16-bit type.
+    #[inline(always)]
+    pub(crate) fn add_packs(self, Pack(mut a): Pack, Pack(b): Pack) -> Pack {
+        crate::unroll::unroll!(i < 4 => {
+            a[i] = match self {
+                Self::F32 => target::result_bits(f32::from_bits(a[i]) + f32::from_bits(b[i])),
+                Self::F16 => target::add_f16_pair(a[i], b[i]),
+                Self::Bf16 => target::add_bf16_pair(a[i], b[i]),
+            };
+        });
+        Pack(a)
+    }
+
     /// Adds the elements of `pack` to `sums`, each with one rounding to `f32`.
     #[inline(always)]
     pub fn accumulate(self, sums: &mut Values, pack: Pack) {

@@ -141,8 +141,7 @@ pub unsafe fn exit<const HAS_DATA: bool>(
                 wait_for_other_warps(t, comm);
             }
             t.warp_barrier();
-            poison(t, comm.call.outputs[0]);
-            poison(t, comm.call.outputs[1]);
+            poison_both(t, comm.call.outputs);
             on_failure();
             if t.lane() == 0 {
                 t.store_relaxed(comm.election_word(), 0);
@@ -168,6 +167,20 @@ unsafe fn wait_for_other_warps(t: Thread<'_>, comm: &DeviceComm) {
     let settled = t.clock_ns() + SETTLE_NS;
     while t.clock_ns() < settled {
         t.idle(settled);
+    }
+}
+
+/// [`poison`] for two spans, with one copy of its code.
+///
+/// # Safety
+/// As there.
+#[inline(always)]
+pub(crate) unsafe fn poison_both(t: Thread<'_>, [first, second]: [Span; 2]) {
+    for turn in rolled(0, 2) {
+        let start = if turn == 0 { first.start } else { second.start };
+        let bytes = if turn == 0 { first.bytes } else { second.bytes };
+        // SAFETY: the caller has the same duties.
+        unsafe { poison(t, Span { start, bytes }) };
     }
 }
 

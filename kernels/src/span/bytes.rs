@@ -1,6 +1,7 @@
 //! Spans whose address or size is odd, which move byte by byte.
 
 use super::Window;
+use crate::unroll::rolled;
 use crate::{Global, Pack, Thread};
 
 impl Window {
@@ -97,7 +98,7 @@ pub(crate) unsafe fn store_bytes(
     Pack([a, b, c, d]): Pack,
 ) {
     let mut bits = u128::from(a) | u128::from(b) << 32 | u128::from(c) << 64 | u128::from(d) << 96;
-    for i in 0..count {
+    for i in rolled(0, count) {
         // SAFETY: the caller vouches for the byte.
         unsafe { t.store(start.at(i.into()), bits as u8) };
         bits >>= 8;

@@ -205,6 +205,29 @@ on_both! {
         }
     }
 
+    /// Some of a block's teams have no row in its last turn, and the longest row leaves room for one team.
+    fn a_block_takes_several_rows_at_a_time_over_channels(backend) {
+        for (world, way, hidden) in [(2, "pull", 1152), (4, "raw", 4096), (8, "pull", 384), (2, "raw", 16_384)] {
+            let plain = Spec::new(Type::Bf16, backend.sized(50_000, 2_000_000) / hidden + 1, hidden);
+            let codes = Spec { fp8: Some(TOKEN), fp8_only: true, in_place: true, ..plain };
+            let specs = [plain, codes, Spec { fp8: Some(GROUPS), experts: None, ..with_everything(plain) }];
+            let settings = builder().tuning(Table::reducing(way).tuning()).max_blocks(backend.sized(2, 7));
+            fusion_call::run(&mut settings.for_devices(&backend.devices(world)).unwrap(), &specs, 6);
+        }
+    }
+
+    /// Ranks that share a GPU finalize an output of this size in a launch of its own.
+    fn many_tokens_experts_are_finalized_before_the_exchange(backend) {
+        let experts = Some(Moe { top_k: backend.sized(1, 9), ..MOE });
+        let plain = Spec { experts, ..Spec::new(Type::Bf16, 115, 1152) };
+        let specs = [plain, Spec { fp8: Some(TOKEN), fp8_only: true, ..plain }, Spec { dtype: Type::F32, hidden: 577, ..plain }];
+        for way in ["two-shot", "pull"] {
+            let settings = builder().tuning(Table::reducing(way).tuning());
+            let ranks = settings.for_devices(&vec![backend.devices(1).remove(0); 2]);
+            fusion_call::run(&mut ranks.unwrap(), &specs, 7);
+        }
+    }
+
     fn a_row_of_zeros_gets_zero_codes_and_a_wild_row_spoils_only_itself(backend) {
         let h = [[0.0; 128], [f32::NAN; 128], [2.0; 128], [-0.0; 128]];
         let (mut ranks, data) = (backend.group(2), giving::<bf16>(h.as_flattened(), vec![1.0; 128]));

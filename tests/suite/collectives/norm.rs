@@ -142,6 +142,22 @@ on_both! {
         assert_same(&normalise(&mut backend.group(2), &given), &expected, "the output");
     }
 
+    /// The residuals give ties, cancellation, subnormals, both zeros and overflow.
+    fn the_new_residual_is_the_rounded_sum_of_any_16_bit_values(backend) {
+        fn check_type<T: Float + bytemuck::Pod>(backend: Backend, digits: u16) {
+            let sums = (0..=u16::MAX).step_by(backend.sized(257, 1));
+            let pairs = sums.flat_map(|a| {
+                let (half_ulp, other) = (a.wrapping_sub(digits << (digits - 1)), a.wrapping_mul(40_503));
+                [a, a ^ 0x8000, a ^ 0x8001, half_ulp, half_ulp & !((1 << (digits - 1)) - 1), 1, 0x8000, other].map(|b| (a, b))
+            });
+            let (sums, residual): (Vec<u16>, Vec<u16>) = pairs.unzip();
+            let inputs = vec![vec![T::narrow(-0.0); sums.len()], bytemuck::cast_slice(&sums).to_vec()];
+            normalise(&mut backend.group(2), &NormInputs::new(inputs, bytemuck::cast_slice(&residual).to_vec(), vec![T::narrow(0.0); 64]));
+        }
+        check_type::<bf16>(backend, 8);
+        check_type::<f16>(backend, 11);
+    }
+
     fn a_weight_of_minus_zero_keeps_its_sign(backend) {
         let given = NormInputs { weight: vec![-0.0f32, 0.0], ..giving(&[1.0, 1.0], 2) };
         assert_same(&normalise(&mut backend.group(2), &given), &[-0.0, 0.0], "the output");

@@ -17,6 +17,7 @@ use alone::Alone;
 pub(crate) use alone::{load_alone, run_alone};
 use epilogue::Batch;
 pub(crate) use epilogue::Epilogue;
+use over_channels::OverChannels;
 
 use super::kernels::{Variant, Variants};
 use super::operands::Operands;
@@ -79,10 +80,9 @@ impl Collective for AllReduceRmsNorm<'_> {
         // SAFETY: planning has checked the buffers, and the caller vouches for the second half.
         unsafe {
             if !self.is_fused(rank, plan) {
-                let may_fuse = plan.pattern == Pattern::TwoShot && !is_split;
-                let fused = over_channels::plan(on, operands, batch, plan.protocol);
-                let is_normalised = match fused.filter(|_| may_fuse) {
-                    Some(two_shot) => over_channels::launch(on, &two_shot, batch)?,
+                let fused = OverChannels::plan(on, operands, batch, plan);
+                let is_normalised = match fused.filter(|_| !is_split) {
+                    Some(fused) => fused.launch(on)?,
                     None => {
                         AllReduce(self.reduction).enqueue(on, operands, plan).map(|()| false)?
                     }

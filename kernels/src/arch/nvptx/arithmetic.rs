@@ -66,6 +66,17 @@ pub fn narrow_bf16_pair(low: f32, high: f32) -> u32 {
     compute!("cvt.rn.bf16x2.f32 {}, {}, {};", high, low)
 }
 
+#[inline(always)]
+pub fn add_f16_pair(a: u32, b: u32) -> u32 {
+    compute!("add.rn.f16x2 {}, {}, {};", a, b)
+}
+
+/// sm_80 has no `add` for this type, so `a` is multiplied by 1.
+#[inline(always)]
+pub fn add_bf16_pair(a: u32, b: u32) -> u32 {
+    compute!("fma.rn.bf16x2 {}, {}, {}, {};", a, 0x3F80_3F80u32, b)
+}
+
 /// Four E4M3 codes, the first in the lowest byte, if the target has an instruction for that.
 #[inline(always)]
 pub fn narrow_e4m3_quad([a, b, c, d]: [f32; 4]) -> Option<u32> {

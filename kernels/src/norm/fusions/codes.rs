@@ -2,7 +2,7 @@
 
 use crate::float::FloatType;
 use crate::norm::Rows;
-use crate::protocol::launch::poison;
+use crate::protocol::launch::poison_both;
 use crate::span::{Span, store_bytes};
 use crate::{Global, Pack, Thread};
 
@@ -111,10 +111,7 @@ impl Codes {
     #[inline(always)]
     pub(super) unsafe fn poison(&self, t: Thread<'_>) {
         // SAFETY: the caller has the same duties.
-        unsafe {
-            poison(t, self.codes);
-            poison(t, self.scales);
-        }
+        unsafe { poison_both(t, [self.codes, self.scales]) }
     }
 }
 

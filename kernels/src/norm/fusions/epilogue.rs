@@ -5,13 +5,13 @@
 //! the output, which serves as scratch.
 
 use super::codes::Scaling;
-use super::source::{Row, RowNumbers, Source};
+use super::source::{Row, RowNumbers, Sums};
 use super::staging::Staged;
 use super::{Fusions, Norm};
 use crate::Pack;
-use crate::arch::target::{max, opaque, sqrt};
+use crate::arch::target::max;
 use crate::float::{FloatType, with_dtype};
-use crate::norm::epilogue::{add, sum_of_squares};
+use crate::norm::epilogue::{add, opaque_pack, scale_of, sum_of_squares};
 use crate::norm::place::Place;
 use crate::norm::row_sum::{RowSum, exchange};
 use crate::num::quantize;
@@ -23,7 +23,8 @@ use crate::unroll::{rolled, unroll};
 ///
 /// # Safety
 /// Its methods need a launch that meets the conditions of [`Rows`](crate::norm::Rows) and
-/// [`Fusions`]. For each row, every thread of the cluster calls `fetch_residual` and `run`.
+/// [`Fusions`]. For each row, every thread of the cluster calls `run`, after `fetch_residual` unless
+/// the source has the residual.
 pub(super) struct Epilogue<'a, const N: usize, const FAST: bool> {
     at: Place<'a, N, FAST>,
     fusions: &'a Fusions,
@@ -47,7 +48,7 @@ impl<'a, const N: usize, const FAST: bool> Epilogue<'a, N, FAST> {
             at.fetch_weights(Staged::last(at.rows, fusions));
             at.fetch_weights(Staged::first(fusions));
         }
-        Self { at, fusions, sum: RowSum::new(at.rows.covered_packs) }
+        Self { at, fusions, sum: RowSum::new(at) }
     }
 
     /// Starts to fetch a row's residual, which then arrives during the exchange.
@@ -59,11 +60,7 @@ impl<'a, const N: usize, const FAST: bool> Epilogue<'a, N, FAST> {
 
     /// Takes a row from the source, and writes all its results. A thread that has given up writes none.
     #[inline(always)]
-    pub unsafe fn run<const M: usize, S: Source<N, M, FAST>>(
-        &mut self,
-        source: &mut S,
-        row: &Row<'_, N, FAST>,
-    ) {
+    pub unsafe fn run<S: Sums<N, FAST>>(&mut self, source: &mut S, row: &Row<'_, N, FAST>) {
         let (codes, mut packs) = (&self.fusions.codes, [Pack::ZERO; N]);
         // SAFETY: the caller has the same duties.
         unsafe {
@@ -80,7 +77,7 @@ impl<'a, const N: usize, const FAST: bool> Epilogue<'a, N, FAST> {
 
     /// Makes the new residual, and returns the reciprocal of its root mean square.
     #[inline(always)]
-    unsafe fn add_residual<const M: usize, S: Source<N, M, FAST>>(
+    unsafe fn add_residual<S: Sums<N, FAST>>(
         &mut self,
         source: &mut S,
         row: &Row<'_, N, FAST>,
@@ -109,7 +106,7 @@ impl<'a, const N: usize, const FAST: bool> Epilogue<'a, N, FAST> {
     /// One pass over the row, which returns the reciprocal of its result's root mean square. The
     /// result is the sum, or with `first_scale` its first norm, and the residual if it `adds_residual`.
     #[inline(always)]
-    unsafe fn pass<const M: usize, S: Source<N, M, FAST>>(
+    unsafe fn pass<S: Sums<N, FAST>>(
         &mut self,
         source: &mut S,
         row: &Row<'_, N, FAST>,
@@ -135,10 +132,11 @@ impl<'a, const N: usize, const FAST: bool> Epilogue<'a, N, FAST> {
                     if adds_residual {
                         unroll!(k < N => {
                             if batch.has(k) {
-                                let old = at.residual(residual, batch.index, k);
+                                let old = source.residual(row, batch.index, k);
                                 packs[k] = add(rows.dtype, packs[k], old).0;
                             }
                         });
+                        source.read_next();
                         to = rows.window(rows.new_residual, residual, batch.index);
                     }
                     self.store(to.only_if(!source.has_expired()), batch, packs);
@@ -149,13 +147,12 @@ impl<'a, const N: usize, const FAST: bool> Epilogue<'a, N, FAST> {
             self.sum.total::<false, true>(t)
         };
         let epsilon = if adds_residual { rows.epsilon } else { first_norm.norm.epsilon };
-        let scale = 1.0 / sqrt(squares / rows.hidden + epsilon);
-        if squares.is_finite() { scale } else { f32::NAN }
+        scale_of(squares, rows.hidden, epsilon)
     }
 
     /// Normalises the new residual, and starts the search for the result's peaks.
     #[inline(always)]
-    unsafe fn write_output<const M: usize, S: Source<N, M, FAST>>(
+    unsafe fn write_output<S: Sums<N, FAST>>(
         &mut self,
         source: &mut S,
         row: &Row<'_, N, FAST>,
@@ -188,7 +185,7 @@ impl<'a, const N: usize, const FAST: bool> Epilogue<'a, N, FAST> {
     }
 
     #[inline(always)]
-    unsafe fn write_codes<const M: usize, S: Source<N, M, FAST>>(
+    unsafe fn write_codes<S: Sums<N, FAST>>(
         &mut self,
         source: &mut S,
         row: &Row<'_, N, FAST>,
@@ -313,9 +310,7 @@ impl<'a, const N: usize, const FAST: bool> Epilogue<'a, N, FAST> {
     ) -> [f32; N] {
         let (rows, mut results) = (self.at.rows, [0.0; N]);
         unroll!(k < N => {
-            // LLVM would keep the widened values for the next step, in twice the registers.
-            let Pack([a, b, c, d]) = packs[k];
-            let pack = Pack([opaque(a), opaque(b), opaque(c), opaque(d)]);
+            let pack = opaque_pack(packs[k]);
             let result = with_dtype!(rows.dtype, |dtype| of(dtype, pack));
             let exists = batch.index_of(k) * (Pack::BYTES as u32) < rows.row_bytes;
             results[k] = if exists { result } else { 0.0 };

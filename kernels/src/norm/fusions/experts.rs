@@ -1,6 +1,6 @@
 //! MoE finalize: a token's input is the weighted sum of its experts' rows.
 
-use super::AloneArgs;
+use super::{AloneArgs, specialised};
 use crate::norm::Rows;
 use crate::unroll::{strided, unroll};
 use crate::{Global, Kernel, Pack, Thread};
@@ -32,29 +32,31 @@ pub struct Experts {
     pub scale: f32,
 }
 
-/// Only finalizes, into the rows' output, ahead of an all-reduce that has no fused kernel. It needs
-/// no geometry, and any grid will do.
-pub struct Finalize;
+/// Only finalizes, into the rows' output, ahead of an all-reduce. A thread takes one pack of a
+/// row, and the grid is a multiple of the blocks that a row takes. It needs no other geometry.
+pub struct Finalize<const FAST: bool>;
 
-impl Kernel for Finalize {
+impl<const FAST: bool> Kernel for Finalize<FAST> {
     type Args = AloneArgs;
-    const MAX_REGISTERS: u32 = 80;
+    const MAX_REGISTERS: u32 = if FAST { 64 } else { 80 };
 
     #[inline(always)]
     unsafe fn run(t: Thread<'_>, AloneArgs { rows, fusions, .. }: &AloneArgs) {
-        let (packs, mut token) = (rows.row_bytes.div_ceil(Pack::BYTES as u32), t.block().into());
+        let (rows, experts) = (&specialised::<FAST>(rows), &fusions.experts);
+        let pieces = rows.row_bytes.div_ceil(Pack::BYTES as u32 * t.block_size()).max(1);
         t.wait_for_previous_launch();
-        while token < rows.count {
-            for index in strided(t.index(), packs, t.block_size()) {
-                // SAFETY: the launch meets the conditions of `Experts`, and the pack is this thread's.
-                unsafe {
-                    let pack = fusions.experts.finalize::<4, false>(t, rows, token, index);
-                    rows.window(rows.output, token, index)
-                        .kept_if(true)
-                        .store_rolled::<false>(t, 0, pack);
-                }
+        // The map has fewer than 2³¹ entries.
+        for token in strided(t.block() / pieces, rows.count as u32, t.grid_size() / pieces) {
+            let (token, index) = (token.into(), t.block() % pieces * t.block_size() + t.index());
+            // SAFETY: the launch meets the conditions of `Experts`, and the pack is this thread's.
+            unsafe {
+                let pack = match FAST {
+                    true => experts.finalize::<8, true>(t, rows, token, index),
+                    false => experts.finalize::<2, false>(t, rows, token, index),
+                };
+                let output = rows.window(rows.output, token, index).kept_if(true);
+                output.store_rolled::<FAST>(t, 0, pack);
             }
-            token += u64::from(t.grid_size());
         }
     }
 }

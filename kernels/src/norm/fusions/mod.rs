@@ -8,6 +8,7 @@
 mod codes;
 mod epilogue;
 mod experts;
+pub mod over_channels;
 mod sharded;
 mod source;
 mod staging;
@@ -109,7 +110,7 @@ impl<const N: usize, const FAST: bool> Kernel for Alone<N, FAST> {
                     return;
                 }
             }
-            let at = Place::<N, FAST> { t, rows, width: N as u32 };
+            let at = Place::<N, FAST>::new(t, rows, N as u32);
             normalise(at, fusions, (0, 1), wait, |(), _| source::Local::new());
         }
     }
@@ -134,7 +135,7 @@ macro_rules! collective {
                         #[inline(always)]
                         |t| {
                             normalise(
-                                Place::<{ $batch }, EXACT> { t, rows, width: $width },
+                                Place::<{ $batch }, EXACT>::new(t, rows, $width),
                                 fusions,
                                 (comm.rank, world),
                                 #[inline(always)]

@@ -9,7 +9,7 @@
 //! the codes if it has any. Codes take half the room, so of eight neighbouring columns, four carry
 //! the codes of all, one a scale where that changes, and the others nothing.
 
-use super::source::{Row, RowNumbers, Source};
+use super::source::{Row, RowNumbers, Source, Sums};
 use crate::Pack;
 use crate::arch::target::opaque;
 use crate::norm::source::through_lamport;
@@ -69,15 +69,6 @@ impl<'a, const N: usize, const EXACT: bool> Exchange<'a, N, EXACT> {
 }
 
 impl<const N: usize, const EXACT: bool> Source<1, N, EXACT> for Exchange<'_, N, EXACT> {
-    #[inline(always)]
-    fn rows_of(row: &Row<'_, 1, EXACT>) -> RowNumbers {
-        let output = row.of_owner(row.rank);
-        RowNumbers {
-            residual: if output < row.at.rows.count { row.number } else { output },
-            output,
-        }
-    }
-
     /// The packs are those of the owners from `first` places after this rank on.
     #[inline(always)]
     unsafe fn read(row: &Row<'_, 1, EXACT>, load: u32, first: u32) -> [Pack; N] {
@@ -96,6 +87,55 @@ impl<const N: usize, const EXACT: bool> Source<1, N, EXACT> for Exchange<'_, N, 
                 |load, first| if EXACT { ahead } else { Self::read(row, load, first) },
             )
         };
+    }
+
+    /// Takes the other owners' results, and stores them.
+    #[inline(always)]
+    unsafe fn end_row(&mut self, row: &Row<'_, 1, EXACT>) {
+        let (t, rows, codes) = (row.at.t, row.at.rows, &row.fusions.codes);
+        let skipped = self.lamport.skipped_rank(false);
+        // Result 0 is the output, and result 1 the codes.
+        for result in rolled((row.fusions.keeps_output == 0).into(), 1 + u32::from(codes.exist())) {
+            for load in 0..row.at.loads() {
+                let (slot, index) =
+                    (self.attend_result(row, load, result == 1), row.at.fresh_index(load));
+                let lane = index % SLOT_STRIDE;
+                for first in self.lamport.ranks.batches() {
+                    // SAFETY: the launch's conditions cover the slots and the outputs. Of the input,
+                    // an output can overwrite only this thread's packs of the stripe, which are sent.
+                    unsafe {
+                        let packs = self.lamport.take_batch(slot, first, Payload::NONE, skipped);
+                        unroll!(k < N => {
+                            let owner = first + k as u32;
+                            if self.lamport.ranks.includes(owner, row.rank) & self.lamport.takes_part() {
+                                let (number, Pack([a, b, c, d])) = (row.of_owner(owner), packs[k]);
+                                if result == 0 {
+                                    rows.window(rows.output, number, index).store_rolled::<EXACT>(t, 0, packs[k]);
+                                } else if lane == SCALE_LANE {
+                                    codes.store_scale(t, rows, number, index - lane, f32::from_bits(a));
+                                } else {
+                                    codes.store::<EXACT>(t, rows, number, index + lane, [a, b]);
+                                    codes.store::<EXACT>(t, rows, number, index + lane + 1, [c, d]);
+                                }
+                            }
+                        });
+                    }
+                }
+            }
+        }
+    }
+
+    through_lamport!(next_round);
+}
+
+impl<const N: usize, const EXACT: bool> Sums<1, EXACT> for Exchange<'_, N, EXACT> {
+    #[inline(always)]
+    fn rows_of(row: &Row<'_, 1, EXACT>) -> RowNumbers {
+        let output = row.of_owner(row.rank);
+        RowNumbers {
+            residual: if output < row.at.rows.count { row.number } else { output },
+            output,
+        }
     }
 
     #[inline(always)]
@@ -135,41 +175,5 @@ impl<const N: usize, const EXACT: bool> Source<1, N, EXACT> for Exchange<'_, N, 
         }
     }
 
-    /// Takes the other owners' results, and stores them.
-    #[inline(always)]
-    unsafe fn end_row(&mut self, row: &Row<'_, 1, EXACT>) {
-        let (t, rows, codes) = (row.at.t, row.at.rows, &row.fusions.codes);
-        let skipped = self.lamport.skipped_rank(false);
-        // Result 0 is the output, and result 1 the codes.
-        for result in rolled((row.fusions.keeps_output == 0).into(), 1 + u32::from(codes.exist())) {
-            for load in 0..row.at.loads() {
-                let (slot, index) =
-                    (self.attend_result(row, load, result == 1), row.at.fresh_index(load));
-                let lane = index % SLOT_STRIDE;
-                for first in self.lamport.ranks.batches() {
-                    // SAFETY: the launch's conditions cover the slots and the outputs. Of the input,
-                    // an output can overwrite only this thread's packs of the stripe, which are sent.
-                    unsafe {
-                        let packs = self.lamport.take_batch(slot, first, Payload::NONE, skipped);
-                        unroll!(k < N => {
-                            let owner = first + k as u32;
-                            if self.lamport.ranks.includes(owner, row.rank) & self.lamport.takes_part() {
-                                let (number, Pack([a, b, c, d])) = (row.of_owner(owner), packs[k]);
-                                if result == 0 {
-                                    rows.window(rows.output, number, index).store_rolled::<EXACT>(t, 0, packs[k]);
-                                } else if lane == SCALE_LANE {
-                                    codes.store_scale(t, rows, number, index - lane, f32::from_bits(a));
-                                } else {
-                                    codes.store::<EXACT>(t, rows, number, index + lane, [a, b]);
-                                    codes.store::<EXACT>(t, rows, number, index + lane + 1, [c, d]);
-                                }
-                            }
-                        });
-                    }
-                }
-            }
-        }
-    }
-
-    through_lamport!();
+    through_lamport!(has_expired);
 }

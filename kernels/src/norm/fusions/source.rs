@@ -32,25 +32,30 @@ pub(super) struct RowNumbers {
     pub output: u64,
 }
 
-/// Reads the input `M` packs at a time, and gives a column's sums `N` at a time.
+/// Gives the epilogue a column's sums `N` at a time.
 ///
 /// # Safety
 /// Its methods need a launch that meets the conditions of its kernel's arguments. For each row,
-/// every thread calls `send`, `take` for each batch of each load, the two that share for each load
-/// if the call has those results, and `end_row`.
-pub(super) trait Source<const N: usize, const M: usize, const FAST: bool> {
+/// every thread calls `take` for each batch of each load, and the two that share for each load if the
+/// call has those results.
+pub(super) trait Sums<const N: usize, const FAST: bool> {
     #[inline(always)]
     fn rows_of(row: &Row<'_, N, FAST>) -> RowNumbers {
         RowNumbers { residual: row.number, output: row.number }
     }
 
-    /// One batch of this rank's input, from its pack `first` on.
-    unsafe fn read(row: &Row<'_, N, FAST>, load: u32, first: u32) -> [Pack; M];
-
-    /// With `FAST`, the one batch has been read `ahead`.
-    unsafe fn send(&mut self, row: &Row<'_, N, FAST>, ahead: [Pack; M]);
-
     unsafe fn take(&mut self, row: &Row<'_, N, FAST>, load: u32, first: u32) -> [Pack; N];
+
+    /// Pack `k` of the residual's batch that starts at pack `index`. Past the end it is unspecified.
+    #[inline(always)]
+    unsafe fn residual(&self, row: &Row<'_, N, FAST>, index: u32, k: usize) -> Pack {
+        // SAFETY: the caller has the same duties.
+        unsafe { row.at.residual(Self::rows_of(row).residual, index, k) }
+    }
+
+    /// The batch's residual has been used, so its registers are free for the next row's loads.
+    #[inline(always)]
+    unsafe fn read_next(&mut self) {}
 
     /// Passes on a column's output, where the peers do not work it out themselves.
     #[inline(always)]
@@ -60,13 +65,27 @@ pub(super) trait Source<const N: usize, const M: usize, const FAST: bool> {
     #[inline(always)]
     unsafe fn share_codes(&mut self, _: &Row<'_, N, FAST>, _load: u32, _: [u32; 2], _scale: f32) {}
 
+    fn has_expired(&self) -> bool;
+}
+
+/// Makes those sums from the input, which it reads `M` packs at a time.
+///
+/// # Safety
+/// As for [`Sums`], and each row begins with `send` and ends with `end_row`.
+pub(super) trait Source<const N: usize, const M: usize, const FAST: bool>:
+    Sums<N, FAST>
+{
+    /// One batch of this rank's input, from its pack `first` on.
+    unsafe fn read(row: &Row<'_, N, FAST>, load: u32, first: u32) -> [Pack; M];
+
+    /// With `FAST`, the one batch has been read `ahead`.
+    unsafe fn send(&mut self, row: &Row<'_, N, FAST>, ahead: [Pack; M]);
+
     #[inline(always)]
     unsafe fn end_row(&mut self, _: &Row<'_, N, FAST>) {}
 
     /// Moves on to the next chunk. Every thread of the block calls this.
     unsafe fn next_round(&mut self);
-
-    fn has_expired(&self) -> bool;
 }
 
 /// No all-reduce. It holds what was read ahead.
@@ -96,6 +115,12 @@ impl<'a, const N: usize, const FAST: bool> Row<'a, N, FAST> {
         let is_last = cursor.next(chunks).is_past_end(chunks);
         // As in `fresh_index`.
         Self { at, fusions, number, rank: opaque(rank), world, first_column, is_last }
+    }
+
+    /// A row whose sum comes from elsewhere.
+    #[inline(always)]
+    pub fn summed(at: Place<'a, N, FAST>, fusions: &'a Fusions, number: u64) -> Self {
+        Self { at, fusions, number, rank: 0, world: 1, first_column: 0, is_last: false }
     }
 
     /// The first `count` of `M` packs of the input. `place` gives each one's row, and its index there.
@@ -224,13 +249,15 @@ impl<const N: usize, const FAST: bool> Source<N, N, FAST> for Local<N> {
     }
 
     #[inline(always)]
+    unsafe fn next_round(&mut self) {}
+}
+
+impl<const N: usize, const FAST: bool> Sums<N, FAST> for Local<N> {
+    #[inline(always)]
     unsafe fn take(&mut self, row: &Row<'_, N, FAST>, load: u32, first: u32) -> [Pack; N] {
         // SAFETY: the caller has the same duties.
         if FAST { self.0 } else { unsafe { Self::read(row, load, first) } }
     }
-
-    #[inline(always)]
-    unsafe fn next_round(&mut self) {}
 
     #[inline(always)]
     fn has_expired(&self) -> bool {
@@ -265,6 +292,10 @@ impl<const N: usize, const EXACT: bool> Source<1, 1, EXACT> for OneShot<'_, N, E
         }
     }
 
+    through_lamport!(next_round);
+}
+
+impl<const N: usize, const EXACT: bool> Sums<1, EXACT> for OneShot<'_, N, EXACT> {
     #[inline(always)]
     unsafe fn take(&mut self, row: &Row<'_, 1, EXACT>, load: u32, _: u32) -> [Pack; 1] {
         let own = (self.own, self.lamport.skipped_rank(!EXACT));
@@ -272,7 +303,7 @@ impl<const N: usize, const EXACT: bool> Source<1, 1, EXACT> for OneShot<'_, N, E
         [unsafe { row.fold(&mut self.lamport, load, own) }]
     }
 
-    through_lamport!();
+    through_lamport!(has_expired);
 }
 
 impl<'a, const N: usize, const EXACT: bool> TwoShot<'a, N, EXACT> {
@@ -311,6 +342,10 @@ impl<const N: usize, const EXACT: bool> Source<N, N, EXACT> for TwoShot<'_, N, E
         }
     }
 
+    through_lamport!(next_round);
+}
+
+impl<const N: usize, const EXACT: bool> Sums<N, EXACT> for TwoShot<'_, N, EXACT> {
     #[inline(always)]
     unsafe fn take(&mut self, row: &Row<'_, N, EXACT>, load: u32, first: u32) -> [Pack; N] {
         let column = row.attend(&mut self.lamport, load);
@@ -318,5 +353,5 @@ impl<const N: usize, const EXACT: bool> Source<N, N, EXACT> for TwoShot<'_, N, E
         unsafe { self.lamport.gather(column, first, self.sum, self.lamport.skipped_rank(!EXACT)) }
     }
 
-    through_lamport!();
+    through_lamport!(has_expired);
 }

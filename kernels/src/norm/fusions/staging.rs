@@ -2,9 +2,9 @@
 //!
 //! There, a *plane* has one slot for each of the block's packs of a row, and no thread touches
 //! another's. The residual has the first plane. The weights follow, with two planes if they are wide.
+//! Teams stage no residual, and share the weights that the first of them has fetched.
 
 use super::{Fusions, Norm};
-use crate::arch::target::opaque;
 use crate::float::{FloatType, Values};
 use crate::norm::Rows;
 use crate::norm::place::Place;
@@ -53,13 +53,6 @@ impl Staged {
 /// These need a launch that meets the conditions of `Rows` and `Fusions`. A `FAST` kernel waits for its
 /// copies between a fetch and the reads.
 impl<const N: usize, const FAST: bool> Place<'_, N, FAST> {
-    /// [`first_pack`](Self::first_pack), for use in the loop over the rows. Hoisted out of that, each
-    /// address that follows from it would take registers.
-    #[inline(always)]
-    pub(super) fn fresh_index(self, load: u32) -> u32 {
-        opaque(self.first_pack(load))
-    }
-
     #[inline(always)]
     pub(super) unsafe fn fetch_residual(self, row: u64) {
         let column = self.rows.window(self.rows.residual, row, self.fresh_index(0));
@@ -87,7 +80,7 @@ impl<const N: usize, const FAST: bool> Place<'_, N, FAST> {
 
     #[inline(always)]
     pub(super) unsafe fn fetch_weights(self, Staged { norm, plane }: Staged) {
-        if !FAST || norm.weight.is_null() {
+        if !FAST || norm.weight.is_null() || self.among_teams().0 != 0 {
             return;
         }
         unroll!(k < N => {
@@ -140,8 +133,9 @@ impl<const N: usize, const FAST: bool> Place<'_, N, FAST> {
     /// A plane is laid out as a row is, which keeps the slots free of bank conflicts.
     #[inline(always)]
     fn slot(self, plane: u32, k: usize) -> Shared<Pack> {
-        let column = plane * self.t.block_size() + self.t.index();
-        Shared::new(RowSum::end_bytes(self.rows.covered_packs))
+        let ((index, threads), (_, teams)) = (self.among_threads(), self.among_teams());
+        let column = (plane - u32::from(self.team.is_some())) * threads + index;
+        Shared::new(RowSum::end_bytes(teams * self.rows.covered_packs))
             .at(first_slot(column.into(), N as u32) as u32)
             .at(k as u32 * SLOT_STRIDE)
     }

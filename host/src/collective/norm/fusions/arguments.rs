@@ -123,7 +123,8 @@ impl<'a> Arguments<'a> {
 
     /// The same norm on an input that is already summed.
     pub(super) fn without_experts(self) -> Self {
-        Self { fusions: Fusions { experts: None, shared_expert: None, ..self.fusions }, ..self }
+        let (experts, expert_scale, shared_expert) = (None, None, None);
+        Self { fusions: Fusions { experts, expert_scale, shared_expert, ..self.fusions }, ..self }
     }
 
     /// All rows, for a kernel that shards them among `world` ranks, if it shards any. The arguments

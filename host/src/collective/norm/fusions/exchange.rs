@@ -1,9 +1,10 @@
-//! The launch that exchanges through the Lamport buffers and does all of a norm's fusions.
+//! The launches that both exchange and do a norm's fusions.
 
-use rankfold_kernels::norm::fusions::{Args, Scaling, planes};
+use rankfold_kernels::norm::fusions::{Args, Scaling, over_channels, planes, shared_bytes};
+use rankfold_kernels::norm::over_channels::WIDTH;
 use rankfold_kernels::protocol::chunks::Chunks;
 
-use super::super::{chunk_rows, rows_in_chunk};
+use super::super::{OverChannels, chunk_rows, rows_in_chunk};
 use super::arguments::Job;
 use super::kernels::{Family, Kernels};
 use crate::Result;
@@ -12,7 +13,7 @@ use crate::collective::{Launcher, Rank};
 use crate::plan::norm::{self, Work};
 use crate::plan::{Budget, Pattern};
 
-/// A family of kernels at work on all rows of a call.
+/// A family of kernels that takes all rows of a call through the Lamport buffers.
 pub(super) struct Exchange<'k> {
     family: &'k Family,
     job: Job,
@@ -91,6 +92,25 @@ impl<'k> Exchange<'k> {
     fn exact(&self, rank: &Rank) -> Option<&'k Variant<Args>> {
         self.family.exact(rank.topology).filter(|_| self.job.suits_fast)
     }
+}
+
+/// Launches the job over channels. Returns whether that has normalised the rows, as it does if the job suits
+/// the fast kernels.
+///
+/// # Safety
+/// The job has passed its checks and has no experts, and `planned` is for its rows.
+pub(super) unsafe fn over_channels(
+    on: &Launcher<'_>,
+    kernels: &Kernels,
+    Job { fusions, suits_fast, .. }: Job,
+    planned: &OverChannels<'_>,
+) -> Result<bool> {
+    let variant = suits_fast.then_some(&kernels.over_channels);
+    let bytes = |block, team| {
+        shared_bytes(block * WIDTH as u32, (planes(&fusions) - 1) * team * WIDTH as u32)
+    };
+    // SAFETY: the checked job meets the conditions of the fusions, and the plan is for 8 ranks at most.
+    unsafe { planned.launch_as(on, variant, bytes, |norm| over_channels::Args { norm, fusions }) }
 }
 
 /// The variants are the queue's, and know nothing of one group's limit.

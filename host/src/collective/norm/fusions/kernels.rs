@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
 
 use rankfold_kernels::catalog::with_fusions;
-use rankfold_kernels::norm::fusions::{Alone, AloneArgs, Args, Finalize};
+use rankfold_kernels::norm::fusions::{Alone, AloneArgs, Args, Finalize, over_channels};
 use rankfold_kernels::{Global, family};
 
 use super::super::alone;
@@ -24,12 +24,14 @@ pub(super) const GENERAL_WIDTH: u32 = 2;
 const PATIENCE: Duration = Duration::from_secs(3);
 
 pub(super) struct Kernels {
-    pub finalize: Function<AloneArgs>,
+    pub fast_finalize: Function<AloneArgs>,
+    pub general_finalize: Function<AloneArgs>,
     pub fast_alone: Variant<AloneArgs>,
     pub general_alone: Variant<AloneArgs>,
     pub one_shot: Family,
     pub two_shot: Family,
     pub sharded: Family,
+    pub over_channels: Variant<over_channels::Args>,
     /// Whether a launch that has no all-reduce may be dependent.
     pub dependent: bool,
     /// The queue's word for bad indices, which outlives every launch on it.
@@ -96,7 +98,8 @@ impl Kernels {
     fn load(device: &Device, ranks: usize, dependent: bool, status: Global<u32>) -> Result<Self> {
         let local = |function| alone::variant(device, function, ranks);
         let kernels = Self {
-            finalize: device.load_embedded::<Finalize>()?,
+            fast_finalize: device.load_embedded::<Finalize<true>>()?,
+            general_finalize: device.load_embedded::<Finalize<false>>()?,
             fast_alone: local(device.load_embedded::<Alone<{ FAST_WIDTH as usize }, true>>()?)?,
             general_alone: local(
                 device.load_embedded::<Alone<{ GENERAL_WIDTH as usize }, false>>()?,
@@ -104,6 +107,7 @@ impl Kernels {
             one_shot: Family::load::<with_fusions::OneShot>(device, ranks)?,
             two_shot: Family::load::<with_fusions::TwoShot>(device, ranks)?,
             sharded: Family::load::<with_fusions::Sharded>(device, ranks)?,
+            over_channels: load_only_variant::<with_fusions::OverChannels>(device, ranks)?,
             dependent,
             status,
         };
@@ -132,6 +136,10 @@ impl Family {
     fn find(&self, exact_world: Option<u32>) -> Option<&Variant<Args>> {
         self.0.iter().find(|(world, _)| *world == exact_world).map(|(_, variant)| variant)
     }
+}
+
+fn load_only_variant<F: family::Family>(device: &Device, ranks: usize) -> Result<Variant<F::Args>> {
+    load_variant::<F>(device, &F::VARIANTS[0], ranks)
 }
 
 /// Once this rank has launched, a load for one of its peers in the process could wait for that launch.

@@ -5,7 +5,7 @@ use rankfold_kernels::norm::Rows;
 use rankfold_kernels::norm::fusions::{AloneArgs, planes};
 use rankfold_kernels::protocol::chunks::Chunks;
 use rankfold_kernels::reduce_op::ReduceOp;
-use rankfold_kernels::{Global, norm, warp};
+use rankfold_kernels::{Global, Pack, norm, warp};
 
 use super::super::alone;
 use super::Arguments;
@@ -79,12 +79,12 @@ impl Kernels {
     pub(super) unsafe fn finalize(&self, queue: &LockedQueue<'_>, job: Job) -> Result<()> {
         let args =
             AloneArgs { rows: job.batch.bare_rows(), fusions: job.fusions, state: Global::new(0) };
-        match args.rows.count.min(1 << 16) as u32 {
+        let kernel = if job.suits_fast { &self.fast_finalize } else { &self.general_finalize };
+        let for_row = args.rows.row_bytes.div_ceil(Pack::BYTES as u32 * FINALIZE_BLOCK);
+        match args.rows.count.min(1 << 16) as u32 * for_row {
             0 => Ok(()),
             // SAFETY: the checked job meets the kernel's conditions.
-            grid => unsafe {
-                queue.launch(&self.finalize, Shape::new(grid, FINALIZE_BLOCK), &args)
-            },
+            grid => unsafe { queue.launch(kernel, Shape::new(grid, FINALIZE_BLOCK), &args) },
         }
     }
 

@@ -1,9 +1,10 @@
 //! The norm with its fusions: MoE finalize, a first norm, `f32` weights, FP8 output and a sharded
 //! residual.
 //!
-//! A sum through the Lamport buffers takes one kernel. Any other reduction is a plain all-reduce into
-//! the output, with MoE finalize before it and the norm alone after it. A sharded call that is
-//! large, or on several machines, takes [several launches](shards) too.
+//! A sum through the Lamport buffers takes one kernel. So does one [over channels](OverChannels), but for
+//! MoE finalize, which then goes first and leaves its sums in the output. Any other reduction is a plain
+//! all-reduce, with the norm alone after it. A sharded call that is large, or on several machines, takes
+//! [several launches](shards) too.
 
 mod arguments;
 mod exchange;
@@ -22,7 +23,7 @@ pub use parameters::Fp8Scaling;
 pub(crate) use parameters::{Experts, Extent, FirstNorm, Fp8, Fusions, Tensor, own_rows};
 use shards::Shards;
 
-use super::{AllReduceRmsNorm, chunk_rows};
+use super::{AllReduceRmsNorm, OverChannels, chunk_rows};
 use crate::collective::operands::Operands;
 use crate::collective::{AllReduce, Call, Collective, Launcher, Rank, Signature};
 use crate::plan::{AllReduceRequest, Pattern, Plan, Protocol, Registered, shared_gpu};
@@ -49,6 +50,9 @@ impl Collective for WithFusions<'_> {
             }
             return Ok(plan);
         }
+        if let Some(rest) = self.as_plain(rank, call) {
+            return self.plain().plan(rank, &rest);
+        }
         let plan = request.plan(&rank.rules, &rank.rules.all_reduce_rms_norm)?;
         if !self.is_fused(rank, call, plan) {
             return kernels.check_alone(job).map(|()| plan);
@@ -66,8 +70,7 @@ impl Collective for WithFusions<'_> {
         // The ranks may have different numbers of experts' rows.
         let input = if self.arguments.fusions.experts.is_some() { call.output } else { call.input };
         let plain = self.plain().signature(rank, &Call { input, ..*call }, plan);
-        let data_type = call.element.as_float().map_or(DataType::F32, DataType::from);
-        Signature { details: self.arguments.add_to(plain.details, data_type), ..plain }
+        Signature { details: self.arguments.add_to(plain.details, data_type(call)), ..plain }
     }
 
     unsafe fn launch(&self, on: &Launcher<'_>, call: &Call<'_>, plan: Plan) -> Result<()> {
@@ -80,19 +83,32 @@ impl Collective for WithFusions<'_> {
             if is_sharded && self.plain().is_fused(rank, plan) {
                 return Exchange::sharded(rank, &kernels, job)?.launch(on);
             }
-            if self.is_fused(rank, call, plan) {
+            let is_fused = self.is_fused(rank, call, plan);
+            if is_fused && !self.finalizes_first(rank, call) {
                 return Exchange::replicated(rank, &kernels, job, plan.pattern)?.launch(on);
             }
             if self.arguments.fusions.experts.is_some() {
                 kernels.finalize(&on.queue, job)?;
             }
+            let (arguments, operands) = (self.arguments.without_experts(), self.summands(operands));
             if is_sharded {
-                let (arguments, operands) =
-                    (self.arguments.without_experts(), self.summands(operands));
                 return Shards { arguments, operands }.launch(on, &kernels, (self.reduction, plan));
             }
-            AllReduce(self.reduction).enqueue(on, self.summands(operands), plan)?;
-            if call.between.is_some() { Ok(()) } else { self.finish(on, call, plan) }
+            if let Some(rest) = self.as_plain(rank, call) {
+                return self.plain().launch(on, &rest, plan);
+            }
+            let job = arguments.job(operands, 1, kernels.status);
+            if is_fused {
+                return Exchange::replicated(rank, &kernels, job, plan.pattern)?.launch(on);
+            }
+            let is_split = call.between.is_some();
+            let is_normalised = match OverChannels::plan(on, operands, job.batch, plan)
+                .filter(|_| !is_split)
+            {
+                Some(fused) => exchange::over_channels(on, &kernels, job, &fused)?,
+                None => AllReduce(self.reduction).enqueue(on, operands, plan).map(|()| false)?,
+            };
+            if is_split || is_normalised { Ok(()) } else { self.finish(on, call, plan) }
         }
     }
 
@@ -148,6 +164,20 @@ impl WithFusions<'_> {
         self.plain().is_fused(rank, plan) && call.between.is_none()
     }
 
+    /// Whether MoE finalize is a launch of its own even before a sum through the Lamport buffers.
+    fn finalizes_first(&self, rank: &Rank, call: &Call<'_>) -> bool {
+        self.arguments.fusions.experts.is_some()
+            && !shared_gpu::suits_fused_finalize(rank.topology, call.output.bytes as u64)
+    }
+
+    /// What is left after that launch, if it is a plain norm's call. Those kernels are quicker.
+    fn as_plain<'c>(&self, rank: &Rank, call: &Call<'c>) -> Option<Call<'c>> {
+        let is_plain = self.finalizes_first(rank, call)
+            && self.arguments.without_experts().fusions.are_absent(data_type(call))
+            && call.between.is_none();
+        is_plain.then_some(Call { input: call.output, ..*call })
+    }
+
     /// On one machine, it goes over the channels if the table says so, and each rank's results are an equal part of
     /// their tensors.
     fn plan_sharded(&self, rank: &Rank, request: AllReduceRequest, rows: u64) -> Result<Plan> {
@@ -171,4 +201,9 @@ impl WithFusions<'_> {
             && !matches!(scaling, Some(Fp8Scaling::PerGroup { column_major: true, .. }));
         Ok(Pattern::TwoShot.by(if has_equal_parts { listed.protocol } else { Protocol::Lamport }))
     }
+}
+
+/// Planning refuses a call whose data are not floats.
+fn data_type(call: &Call<'_>) -> DataType {
+    call.element.as_float().map_or(DataType::F32, DataType::from)
 }
