@@ -45,7 +45,10 @@ impl Inputs {
 
     /// A rank's values, over and over.
     pub fn repeated(&self, rank: usize, len: usize) -> Vec<bf16> {
-        self.ranks[rank].iter().copied().cycle().take(len).collect()
+        let values = &self.ranks[rank];
+        let mut repeated = values.repeat(len / values.len());
+        repeated.extend_from_slice(&values[..len % values.len()]);
+        repeated
     }
 
     pub fn expected(&self, world: usize) -> Expected {

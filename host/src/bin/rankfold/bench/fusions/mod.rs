@@ -78,7 +78,8 @@ pub(super) fn measure(
         let reference = Reference::new(inputs, world, tokens, hidden);
         let tensors = ranks.iter().map(|comm| Tensors::new(comm, inputs, tokens, hidden));
         let mut tensors = tensors.collect::<Result<Vec<_>, _>>()?;
-        let calls = calls_in_graph(link, tokens * hidden * world);
+        let (calls, ones) =
+            (calls_in_graph(link, tokens * hidden * world), vec![u32::MAX; tokens * hidden]);
         for (op, form, ways) in OPS {
             for &(algo, way) in ways.iter().filter(|way| rows.has(way.0)) {
                 let mut graphs = Vec::new();
@@ -98,7 +99,7 @@ pub(super) fn measure(
                 let mut samples = Vec::new();
                 for replay in 1..=REPLAYS {
                     if replay == REPLAYS {
-                        tensors.iter_mut().try_for_each(Tensors::poison)?;
+                        tensors.iter_mut().try_for_each(|own| own.poison(&ones))?;
                     }
                     samples.push(stopwatch.time(&graphs)? / calls as f64);
                 }

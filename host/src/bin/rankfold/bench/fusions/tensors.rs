@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use bytemuck::cast_slice;
 use rankfold::{Buffer, Communicator, F8E4M3, Fp8Scaling, Result, RmsNorm, bf16};
 
 use super::super::cases::{EPSILON, Inputs, SHIFT};
@@ -67,13 +68,13 @@ impl Tensors {
         (self.input.address() + 2 * shift as u64, self.input_range(form, shift).len())
     }
 
-    /// Fills the results with NaN.
-    pub fn poison(&mut self) -> Result<()> {
-        let values = vec![bf16::NAN; self.output.len()];
-        self.output.write(&values)?;
-        self.new_residual.write(&values)?;
-        self.codes.write(&vec![F8E4M3(0x7F); values.len()])?;
-        self.scales.write(&vec![f32::NAN; self.scales.len()])
+    /// Fills the results from `ones`, which has a word for each of their values. That is NaN in every type.
+    pub fn poison(&mut self, ones: &[u32]) -> Result<()> {
+        let len = self.output.len();
+        self.output.write(&cast_slice(ones)[..len])?;
+        self.new_residual.write(&cast_slice(ones)[..len])?;
+        self.codes.write(&cast_slice(ones)[..len])?;
+        self.scales.write(&cast_slice(ones)[..self.scales.len()])
     }
 
     pub fn enqueue(
