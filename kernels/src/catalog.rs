@@ -27,12 +27,13 @@ const TASKS_BYTES: u32 = send_recv::shared_bytes(2 * fifo::MAX_FIFOS + fifo::MAX
 families! {
     OneShot("one_shot", all_reduce::Args): all_reduce::OneShot<N, EXACT>,
         general(4), exact(2, 4, 8), shared(0) => barriers(3);
+    // Between two ranks, the second shot saves no traffic.
     TwoShot("two_shot", all_reduce::Args): all_reduce::TwoShot<N, EXACT>,
-        general(4), exact(2, 4, 8), shared(0) => barriers(3);
+        general(4), exact(4, 8), shared(0) => barriers(3);
     SmallOneShot("small_one_shot", all_reduce::Args): small_all_reduce::SmallAllReduce<N, false>,
         exact(2, 4, 8), shared(0) => barriers(0);
     SmallTwoShot("small_two_shot", all_reduce::Args): small_all_reduce::SmallAllReduce<N, true>,
-        exact(2, 4, 8), shared(0) => barriers(0);
+        exact(4, 8), shared(0) => barriers(0);
     NormOneShot("norm_one_shot", norm::Args): norm::OneShot<N, EXACT>,
         general(4), exact(2, 4, 8), shared(NORM_BYTES) => of_norm(4, 1);
     NormTwoShot("norm_two_shot", norm::Args): norm::TwoShot<N, EXACT>,
@@ -40,7 +41,7 @@ families! {
     SmallNormOneShot("small_norm_one_shot", norm::Args): norm::small::Small<N, false>,
         exact(2, 4, 8), shared(NORM_BYTES) => of_norm(1, 1);
     SmallNormTwoShot("small_norm_two_shot", norm::Args): norm::small::Small<N, true>,
-        exact(2, 4, 8), shared(NORM_BYTES) => of_norm(1, N);
+        exact(4, 8), shared(NORM_BYTES) => of_norm(1, N);
     NormExchange("norm_exchange", norm::Args): norm::Exchange<N, EXACT>,
         general(4), exact(2, 4, 8), shared(0) => barriers(1);
     NormFinish("norm_finish", norm::Args): norm::Finish<N, EXACT>,
@@ -90,6 +91,8 @@ pub mod with_fusions {
     families! {
         OneShot("fusions_one_shot", fusions::Args): fusions::OneShot<N, EXACT>,
             general(4), exact(2, 4, 8), shared(NORM_BYTES) in "fusions" => of_fused_exchange(1, EXACT);
+        Small("fusions_small", fusions::Args): fusions::Small<N>,
+            exact(2, 4, 8), shared(NORM_BYTES) in "fusions" => of_fused_exchange(1, true);
         TwoShot("fusions_two_shot", fusions::Args): fusions::TwoShot<N, EXACT>,
             general(2), exact(2, 4, 8), shared(NORM_BYTES) in "fusions" => of_fused_exchange(N, EXACT);
         Sharded("fusions_sharded", fusions::Args): fusions::Sharded<N, EXACT>,

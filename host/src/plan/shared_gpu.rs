@@ -178,7 +178,11 @@ pub(crate) fn suits_one_shot_with_fusions(topology: Topology, bytes: u64) -> boo
 /// Whether MoE finalize is quicker inside the exchange than before it. A rank's few resident threads
 /// have too few of the experts' rows in flight for a larger output.
 pub(crate) fn suits_fused_finalize(topology: Topology, bytes: u64) -> bool {
-    topology.max_ranks_per_gpu == 1 || bytes <= 256 << 10
+    match topology.max_ranks_per_gpu {
+        1 => true,
+        ..=4 => bytes <= 256 << 10,
+        _ => bytes <= 64 << 10,
+    }
 }
 
 /// Whether a launch that keeps that many `blocks` resident must come behind a barrier.

@@ -35,7 +35,7 @@ impl Kernel for Agree {
                 give_up(t, comm, status - 1);
                 has_failed = true;
             }
-            launch::exit::<false>(t, comm, has_failed, || ());
+            launch::exit::<false>(t, comm, has_failed, || launch::poison_all(t, comm.call.outputs));
         }
     }
 }

@@ -127,7 +127,10 @@ impl<const LISTS: usize, const MESSAGES: usize> Kernel for SendRecv<LISTS, MESSA
                 #[inline(always)]
                 |t| args.data(t),
                 #[inline(always)]
-                || args.fail(t),
+                || {
+                    launch::poison_all(t, args.comm.call.outputs);
+                    args.fail(t);
+                },
             );
         }
     }

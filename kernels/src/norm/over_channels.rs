@@ -2,7 +2,8 @@
 //!
 //! It is the same on the wire, so a rank whose buffers do not suit it runs the two in turn. A block is
 //! one or more [teams](super::place::Team), which take a step's rows side by side. Each thread loads its
-//! packs of the next row while the team adds up the squares of this one.
+//! packs of the next row while the team adds up the squares of this one. A prefetch of the residual
+//! would push the inboxes out of the L2 cache.
 
 use super::Rows;
 use super::epilogue::{add, opaque_pack, scale_of, weigh};
@@ -19,16 +20,15 @@ use crate::{Global, Kernel, Pack, Thread};
 /// The packs of a row that each thread takes.
 pub const WIDTH: usize = 4;
 
-/// A launch is sound if both parts are, for a sum of whole spans among `N` ranks. A team stands for
-/// the rows' cluster, and has one load of [`WIDTH`] packs. A block is whole teams and has
-/// [`shared_bytes`], and the chunks of all owners together are `step_rows` whole rows.
+/// A launch is sound if both parts are, for a sum of whole spans. A team stands for the rows' cluster
+/// and has one load of [`WIDTH`] packs, but it stages nothing and may have no row. A block is whole teams
+/// and has [`shared_bytes`], and the chunks of all owners together are `step_rows` whole rows.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Args {
     pub exchange: raw_two_shot::Args,
     pub rows: Rows,
     pub step_rows: u32,
-    pub prefetches: u32,
     /// `⌈2⁴⁰ / chunk⌉`. The chunks of all owners together have fewer than 2²⁰ packs.
     pub chunk_reciprocal: u64,
 }
@@ -37,14 +37,14 @@ pub const fn shared_bytes(block: u32) -> u32 {
     RowSum::end_bytes(block * WIDTH as u32)
 }
 
-/// A lane folds `U` packs of each of `N` ranks at a time.
+/// For exactly `N` ranks. A lane folds `U` packs of each at a time.
 pub struct OverChannels<const N: usize, const U: usize>;
 
 /// The rows whose sums have arrived by one step, as one thread takes them.
 ///
 /// # Safety
-/// Its methods need a launch that meets the conditions of [`Args`]. In place, a row is written two
-/// steps after it was read.
+/// Its methods need a launch that meets the conditions of [`Args`]. In place, a row is written in a
+/// later step than any that reads it.
 #[derive(Clone, Copy)]
 pub(super) struct Arrived<'a, const N: usize, const U: usize, const EXACT: bool> {
     args: &'a Args,
@@ -81,12 +81,8 @@ impl<'a, const N: usize, const U: usize, const EXACT: bool> Arrived<'a, N, U, EX
         let count = left.min(step_rows.into()) as u32;
         // SAFETY: the conditions of `Args` cover the rows and the slots.
         unsafe {
-            for row in strided(t.index(), count.min(args.prefetches), t.block_size()) {
-                let start = rows.window(rows.residual, first + u64::from(row), 0).start;
-                t.prefetch(start, rows.row_bytes / Pack::BYTES as u32);
-            }
-            Steps::<N, U, EXACT, true>(&args.exchange).scatter_and_reduce::<SEGMENT>(t, step);
-        }
+            Steps::<N, U, EXACT, true>(&args.exchange).scatter_and_reduce::<SEGMENT>(t, step)
+        };
         Self { args, at, step, first, count }
     }
 

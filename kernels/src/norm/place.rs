@@ -17,7 +17,7 @@ pub const fn takes_one_load(width: u32, has_clusters: bool) -> bool {
 }
 
 /// A thread takes one column of each row at each of its *loads*, and that column's packs `N` at a
-/// time. With `FAST`, a column is just those `N`, and the launch is staged.
+/// time. With `FAST`, a column is just those `N`, and a launch without teams is staged.
 #[derive(Clone, Copy)]
 pub(super) struct Place<'a, const N: usize, const FAST: bool> {
     pub t: Thread<'a>,

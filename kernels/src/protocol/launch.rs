@@ -24,7 +24,7 @@ use super::phase::{self, SHARE};
 use super::signature;
 use crate::arch::target::no_unroll;
 use crate::span::Span;
-use crate::unroll::rolled;
+use crate::unroll::{rolled, unroll};
 use crate::{Global, Pack, SyncCounts, Thread, warp};
 
 /// The word after [`LOST_WORD`](super::wait::LOST_WORD) has the milliseconds after which a failed
@@ -51,10 +51,11 @@ pub unsafe fn run<const EXACT: bool>(
     data: impl FnOnce(Thread<'_>) -> bool,
 ) {
     // SAFETY: the caller has the same duties.
-    unsafe { run_or::<EXACT>(t, comm, data, || ()) }
+    unsafe { run_or::<EXACT>(t, comm, data, || poison_all(t, comm.call.outputs)) }
 }
 
-/// [`run`], where the warp that poisons the outputs then calls `on_failure`.
+/// [`run`] for a call with more outputs than `comm` names. After a failure, one warp calls `on_failure`,
+/// which must poison them all.
 ///
 /// # Safety
 /// As there.
@@ -112,7 +113,7 @@ macro_rules! run_fn {
 
 pub(crate) use run_fn;
 
-/// Ends a warp. If any lane `has_failed`, the launch poisons the outputs. A data warp adds its share
+/// Ends a warp. If any lane `has_failed`, `on_failure` poisons the outputs. A data warp adds its share
 /// to the exit count and, if the launch flips the [phase], to that too.
 ///
 /// # Safety
@@ -141,7 +142,6 @@ pub unsafe fn exit<const HAS_DATA: bool>(
                 wait_for_other_warps(t, comm);
             }
             t.warp_barrier();
-            poison_both(t, comm.call.outputs);
             on_failure();
             if t.lane() == 0 {
                 t.store_relaxed(comm.election_word(), 0);
@@ -170,15 +170,19 @@ unsafe fn wait_for_other_warps(t: Thread<'_>, comm: &DeviceComm) {
     }
 }
 
-/// [`poison`] for two spans, with one copy of its code.
+/// [`poison`] for several spans, with one copy of its code.
 ///
 /// # Safety
 /// As there.
 #[inline(always)]
-pub(crate) unsafe fn poison_both(t: Thread<'_>, [first, second]: [Span; 2]) {
-    for turn in rolled(0, 2) {
-        let start = if turn == 0 { first.start } else { second.start };
-        let bytes = if turn == 0 { first.bytes } else { second.bytes };
+pub(crate) unsafe fn poison_all<const N: usize>(t: Thread<'_>, spans: [Span; N]) {
+    for turn in rolled(0, N as u32) {
+        // An index that is not a constant would put the spans in local memory.
+        let Span { mut start, mut bytes } = spans[0];
+        unroll!(k < N => {
+            start = if turn == k as u32 { spans[k].start } else { start };
+            bytes = if turn == k as u32 { spans[k].bytes } else { bytes };
+        });
         // SAFETY: the caller has the same duties.
         unsafe { poison(t, Span { start, bytes }) };
     }
@@ -195,17 +199,17 @@ pub(crate) unsafe fn poison(t: Thread<'_>, Span { start, bytes }: Span) {
     let tail = bytes - (bytes - head) % Pack::BYTES;
     // SAFETY: every store lies in the span, and the packs are aligned.
     unsafe {
-        if lane < head {
-            t.store(start.at(lane), u8::MAX);
+        // Half of the warp takes the bytes before the packs, and half those after them.
+        let (byte, end) =
+            if lane < Pack::BYTES { (lane, head) } else { (tail + lane - Pack::BYTES, bytes) };
+        if byte < end {
+            t.store(start.at(byte), u8::MAX);
         }
         let mut at = head + lane * Pack::BYTES;
         while at < tail {
             no_unroll();
             t.store(start.at(at).cast(), Pack([u32::MAX; 4]));
             at += u64::from(warp::SIZE) * Pack::BYTES;
-        }
-        if tail + lane < bytes {
-            t.store(start.at(tail + lane), u8::MAX);
         }
     }
 }

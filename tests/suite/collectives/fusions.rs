@@ -26,7 +26,8 @@ pub(crate) const fn groups(column_major: bool, power_of_two: bool) -> Scale {
     Scale::Dynamic(Fp8Scaling::PerGroup { column_major, power_of_two })
 }
 
-/// The call through each kernel: one-shot, two-shot, sharded, and alone behind an all-reduce.
+/// The call through each kernel: one-shot, two-shot, sharded, and over channels. For types other than `bf16`,
+/// the last is the norm alone behind an all-reduce.
 pub(crate) fn in_every_kernel(spec: Spec) -> [Spec; 4] {
     let by = |algorithm: Algorithm| Spec { method: algorithm.into(), ..spec };
     let two_shot = by(Algorithm::TwoShot);
@@ -202,6 +203,15 @@ on_both! {
             let specs = [all, Spec { fp8: Some(GROUPS), fp8_only: true, ..all }].map(in_every_kernel);
             let alone = [Spec { entry: Entry::Alone, ..all }];
             fusion_call::run(&mut backend.group(world), &[specs.as_flattened(), &alone].concat(), 2);
+        }
+    }
+
+    /// The row is a block, and a cluster where the GPU has those.
+    fn a_decoding_step_gives_codes_with_every_scale(backend) {
+        for (world, rows, hidden) in [(2, 1, 8192), (4, 3, 1152), (8, 2, 384)] {
+            let spec = Spec { method: Algorithm::OneShot.into(), ..Spec::new(Type::Bf16, rows, hidden) };
+            let both = |scale| [false, true].map(|fp8_only| Spec { fp8: Some(scale), fp8_only, weight_offset: fp8_only, in_place: fp8_only, ..spec });
+            fusion_call::run(&mut backend.group(world), SCALES.map(both).as_flattened(), 8);
         }
     }
 

@@ -106,7 +106,6 @@ impl<'a> OverChannels<'a> {
             exchange: self.two_shot.args(comm),
             rows: self.batch.rows(Chunks { total: 0, each: 0 }, WIDTH as u32, self.team),
             step_rows: comm.world * chunk * Pack::BYTES as u32 / self.batch.row_bytes(),
-            prefetches: u32::MAX,
             chunk_reciprocal: (1u64 << 40).div_ceil(chunk.into()),
         }
     }

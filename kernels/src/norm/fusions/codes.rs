@@ -2,7 +2,8 @@
 
 use crate::float::FloatType;
 use crate::norm::Rows;
-use crate::protocol::launch::poison_both;
+use crate::protocol::device_comm::DeviceComm;
+use crate::protocol::launch::poison_all;
 use crate::span::{Span, store_bytes};
 use crate::{Global, Pack, Thread};
 
@@ -111,7 +112,18 @@ impl Codes {
     #[inline(always)]
     pub(super) unsafe fn poison(&self, t: Thread<'_>) {
         // SAFETY: the caller has the same duties.
-        unsafe { poison_both(t, [self.codes, self.scales]) }
+        unsafe { poison_all(t, [self.codes, self.scales]) }
+    }
+
+    /// The same for them and the call's other outputs.
+    ///
+    /// # Safety
+    /// As there.
+    #[inline(always)]
+    pub(super) unsafe fn poison_call(&self, t: Thread<'_>, comm: &DeviceComm) {
+        let [output, residual] = comm.call.outputs;
+        // SAFETY: the caller has the same duties.
+        unsafe { poison_all(t, [output, residual, self.codes, self.scales]) }
     }
 }
 

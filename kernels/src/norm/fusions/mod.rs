@@ -2,14 +2,16 @@
 //! weights, FP8 output, and a sharded residual.
 //!
 //! Each is a run-time branch that the whole grid takes alike, so one kernel for each algorithm serves
-//! every combination. A `FAST` or `EXACT` kernel takes `bf16` rows of whole packs, in a staged launch
-//! with one load. The general one takes all the rest, and is the same on the wire.
+//! every combination. Only a decoding step with FP8 output has [one of its own](Small). A `FAST` or
+//! `EXACT` kernel takes `bf16` rows of whole packs, in a staged launch with one load. The general one
+//! takes all the rest, and is the same on the wire.
 
 mod codes;
 mod epilogue;
 mod experts;
 pub mod over_channels;
 mod sharded;
+mod small;
 mod source;
 mod staging;
 
@@ -28,14 +30,15 @@ pub use codes::{Codes, GROUP_LEN, Scaling};
 use epilogue::Epilogue;
 pub use experts::{BAD_INDEX, Experts, Finalize};
 pub use sharded::Shards;
+pub use small::Small;
 use source::{Row, Source};
 pub use staging::{planes, shared_bytes};
 
 /// What a call has beside its [`Rows`].
 ///
 /// A launch is sound if it meets the conditions of the rows and of each part, and no output overlaps
-/// anything that is named here. A staged launch has shared memory for its [`planes`], and no other
-/// may stage.
+/// anything that is named here. A staged launch has shared memory for its [`planes`]. Of the others,
+/// only one [over channels](over_channels) may stage.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Fusions {
@@ -49,6 +52,13 @@ pub struct Fusions {
     pub has_wide_weight: u32,
     /// If 0, the rows' output is only scratch.
     pub keeps_output: u32,
+}
+
+impl Fusions {
+    /// Whether [`Small`] has all of them.
+    pub fn are_only_codes(&self) -> bool {
+        self.experts.top_k == 0 && self.first_norm.weight.is_null() && self.has_wide_weight == 0
+    }
 }
 
 /// One norm's parameters, as in [`Rows`].
@@ -153,7 +163,7 @@ macro_rules! collective {
                             )
                         },
                         #[inline(always)]
-                        || fusions.codes.poison(t),
+                        || fusions.codes.poison_call(t, comm),
                     );
                 }
             }

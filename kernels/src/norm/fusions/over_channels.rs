@@ -11,7 +11,7 @@ use crate::protocol::launch;
 use crate::{Kernel, Pack, Thread};
 
 /// A launch is sound if `norm` and `fusions` meet their conditions, with `bf16` rows, no experts and at
-/// most a warp of ranks. Its shared memory has one team's planes of weights after the tables of all.
+/// most a warp of ranks. Only the weights are staged: one team's planes follow the tables of all.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Args {
@@ -19,7 +19,7 @@ pub struct Args {
     pub fusions: Fusions,
 }
 
-/// A lane folds `U` packs of each of `N` ranks at a time.
+/// A lane folds `U` packs of each of `N` ranks at a time, whatever the world is.
 pub struct OverChannels<const N: usize, const U: usize>;
 
 struct Fused<'a, const N: usize, const U: usize> {
@@ -58,7 +58,7 @@ impl<const N: usize, const U: usize> Kernel for OverChannels<N, U> {
                     has_failed
                 },
                 #[inline(always)]
-                || args.fusions.codes.poison(t),
+                || args.fusions.codes.poison_call(t, &exchange.comm),
             );
         }
     }

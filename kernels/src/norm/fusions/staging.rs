@@ -51,7 +51,7 @@ impl Staged {
 }
 
 /// These need a launch that meets the conditions of `Rows` and `Fusions`. A `FAST` kernel waits for its
-/// copies between a fetch and the reads.
+/// copies between a fetch and the reads. Those for the residual are not for a team.
 impl<const N: usize, const FAST: bool> Place<'_, N, FAST> {
     #[inline(always)]
     pub(super) unsafe fn fetch_residual(self, row: u64) {

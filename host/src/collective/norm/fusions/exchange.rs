@@ -16,6 +16,8 @@ use crate::plan::{Budget, Pattern};
 /// A family of kernels that takes all rows of a call through the Lamport buffers.
 pub(super) struct Exchange<'k> {
     family: &'k Family,
+    /// For a call with a cluster for each row.
+    small: Option<&'k Variant<Args>>,
     job: Job,
     /// The rows, or the stripes of a sharded residual.
     units: u64,
@@ -35,7 +37,13 @@ impl<'k> Exchange<'k> {
         let family =
             if pattern == Pattern::TwoShot { &kernels.two_shot } else { &kernels.one_shot };
         let (limit, width) = (chunk_rows(rank, job.batch, pattern)?, rank.topology.width(pattern));
-        Ok(Self { family, job, units: job.batch.row_count(), limit, width })
+        let may_be_small = pattern == Pattern::OneShot
+            && job.suits_fast
+            && job.batch.suits_small()
+            && job.fusions.are_only_codes()
+            && rank.device_comm.multicast.is_null();
+        let small = kernels.small.exact(rank.topology).filter(|_| may_be_small);
+        Ok(Self { family, small, job, units: job.batch.row_count(), limit, width })
     }
 
     /// Each rank normalises its own rows. It fails if a row of each does not fit the workspace.
@@ -45,7 +53,7 @@ impl<'k> Exchange<'k> {
         let columns = results * norm::columns(job.batch.row_bytes(), 1);
         let limit = rows_in_chunk(rank, job.batch, Pattern::TwoShot, columns)?;
         let units = job.batch.row_count().div_ceil(rank.topology.world.into());
-        Ok(Self { family: &kernels.sharded, job, units, limit, width: 1 })
+        Ok(Self { family: &kernels.sharded, small: None, job, units, limit, width: 1 })
     }
 
     /// Checks that there is a launch.
@@ -61,8 +69,19 @@ impl<'k> Exchange<'k> {
         let Some((chunks, work)) = self.work(on.rank) else { return Ok(()) };
         let (exact, general) = (self.exact(on.rank), self.family.general());
         let budget = |variant| budget(on.rank, variant);
-        let (geometry, is_exact) = work.choose(exact.map(budget), budget(general), false)?;
-        let variant = exact.filter(|_| is_exact).unwrap_or(general);
+        let choose = |fast: Option<_>| work.choose(fast.map(budget), budget(general), false);
+        let small = self.small.and_then(|small| {
+            let (geometry, is_small) = choose(Some(small)).ok()?;
+            let has_all_rows = u64::from(geometry.grid / geometry.cluster) == chunks.total;
+            (is_small && has_all_rows).then_some((geometry, small))
+        });
+        let (geometry, variant) = match small {
+            Some(small) => small,
+            None => {
+                let (geometry, is_exact) = choose(exact)?;
+                (geometry, exact.filter(|_| is_exact).unwrap_or(general))
+            }
+        };
         let (rows, fusions) = (self.job.batch.rows(chunks, self.width, geometry), self.job.fusions);
         // SAFETY: the checked job and its geometry meet the conditions of `Args`.
         unsafe {

@@ -29,6 +29,8 @@ pub(super) struct Kernels {
     pub fast_alone: Variant<AloneArgs>,
     pub general_alone: Variant<AloneArgs>,
     pub one_shot: Family,
+    /// It has only exact variants.
+    pub small: Family,
     pub two_shot: Family,
     pub sharded: Family,
     pub over_channels: Variant<over_channels::Args>,
@@ -105,6 +107,7 @@ impl Kernels {
                 device.load_embedded::<Alone<{ GENERAL_WIDTH as usize }, false>>()?,
             )?,
             one_shot: Family::load::<with_fusions::OneShot>(device, ranks)?,
+            small: Family::load::<with_fusions::Small>(device, ranks)?,
             two_shot: Family::load::<with_fusions::TwoShot>(device, ranks)?,
             sharded: Family::load::<with_fusions::Sharded>(device, ranks)?,
             over_channels: load_only_variant::<with_fusions::OverChannels>(device, ranks)?,
