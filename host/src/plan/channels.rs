@@ -86,7 +86,7 @@ impl Topology {
         let step_packs = match self.link {
             Link::Host => HOST_STEP_PACKS.max(most * MIN_CHUNK_PACKS),
             Link::Peer if is_alone => u32::MAX,
-            Link::Peer => shared_gpu::step_packs(self, suits_large_blocks, slots),
+            Link::Peer => shared_gpu::step_packs(self, traffic),
         };
         let wanted = step_packs.div_ceil(most).min(MAX_CHUNK_PACKS).next_multiple_of(granule_packs);
         let limit = wanted.min(room / most).min(MAX_CHUNK_PACKS);

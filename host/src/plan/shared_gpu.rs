@@ -1,7 +1,7 @@
 //! All that is special to ranks that share a GPU, which is for tests and for one-GPU machines.
 //!
 //! They run the same kernels as ranks on separate GPUs. The functions here change only the grid,
-//! the chunk size, the number of channels, the norm's form, the division of shared memory and when a
+//! the chunk size, the number of channels, the norm's form and launches, the division of shared memory and when a
 //! launch starts or traps, and none changes anything where each rank has a GPU. The tuning table also has entries of its own for such groups. The figures
 //! come from sweeps on an H100 and an H200.
 //!
@@ -25,6 +25,7 @@ use std::time::Duration;
 
 use rankfold_kernels::{Pack, warp};
 
+use super::channels::Traffic;
 use super::{Budget, Topology};
 use crate::backend::Info;
 use crate::{Error, Result};
@@ -152,11 +153,13 @@ pub(super) fn large_channels(topology: Topology) -> u32 {
     per_rank(topology, MULTIPROCESSORS).saturating_sub(1).clamp(1, 64)
 }
 
-/// The packs that all of a rank's channels take up in one step, if an inbox has that many `slots`. With
-/// more, the inboxes leave the L2 cache.
-pub(super) fn step_packs(topology: Topology, has_large_blocks: bool, slots: u32) -> u32 {
-    let per_gpu = if has_large_blocks { 1 << 20 } else { 1 << 19 };
-    per_rank(topology, per_gpu) / topology.world.min(2 * slots).max(1)
+/// The packs that all of a rank's channels take up in one step. With more, the inboxes leave the L2 cache.
+pub(super) fn step_packs(topology: Topology, traffic: Traffic) -> u32 {
+    let Traffic { units, slots, depth, suits_large_blocks, .. } = traffic;
+    let packs = per_rank(topology, 1 << 20) / topology.world.min(2 * slots).max(1);
+    // A long two-shot gains more from room in the cache than it loses to further steps.
+    let is_long = depth > 1 && units >= 4 * u64::from(packs);
+    if suits_large_blocks && !is_long { packs } else { packs / 2 }
 }
 
 /// Whether the norm's two-shot can be quicker as a narrow exchange and a wide finish. The exchange then
@@ -170,9 +173,14 @@ pub(crate) fn prefers_split(budget: Budget, grid: u32, turns: u32) -> bool {
     is_wide(budget, grid + 1) || turns > 1
 }
 
-/// Whether a norm with fusions may go in one shot. Its kernels have registers for few rows at a time.
-pub(crate) fn suits_one_shot_with_fusions(topology: Topology, bytes: u64) -> bool {
-    topology.max_ranks_per_gpu == 1 || bytes <= 256 << 10
+/// Whether a norm with fusions may go in one shot. Its kernels have registers for few rows at a time, and
+/// for more if they only add FP8 codes.
+pub(crate) fn suits_one_shot_with_fusions(
+    topology: Topology,
+    bytes: u64,
+    only_codes: bool,
+) -> bool {
+    topology.max_ranks_per_gpu == 1 || bytes <= if only_codes { 1 << 20 } else { 256 << 10 }
 }
 
 /// Whether MoE finalize is quicker inside the exchange than before it. A rank's few resident threads

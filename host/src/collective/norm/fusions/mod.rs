@@ -59,7 +59,11 @@ impl Collective for WithFusions<'_> {
         }
         let is_one_shot = plan.pattern == Pattern::OneShot
             && (self.reduction.algorithm == Algorithm::OneShot
-                || shared_gpu::suits_one_shot_with_fusions(rank.topology, request.bytes))
+                || shared_gpu::suits_one_shot_with_fusions(
+                    rank.topology,
+                    request.bytes,
+                    job.fusions.are_only_codes(),
+                ))
             && chunk_rows(rank, job.batch, Pattern::OneShot).is_ok();
         let pattern = if is_one_shot { Pattern::OneShot } else { Pattern::TwoShot };
         Exchange::replicated(rank, &kernels, job, pattern)?.check(rank)?;
