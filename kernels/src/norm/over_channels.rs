@@ -1,7 +1,7 @@
 //! The norm as the last step of the [two-shot over channels](crate::collective::raw_two_shot).
 //!
 //! It is the same on the wire, so a rank whose buffers do not suit it runs the two in turn. A block is
-//! one or more [teams](super::place::Team), which take a step's rows side by side. Each thread loads its
+//! one or more *teams* of warps, which take a step's rows side by side. Each thread loads its
 //! packs of the next row while the team adds up the squares of this one. A prefetch of the residual
 //! would push the inboxes out of the L2 cache.
 

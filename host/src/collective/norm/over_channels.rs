@@ -89,7 +89,7 @@ impl<'a> OverChannels<'a> {
             })?;
             Some((
                 variant,
-                channels::shape(on.budget(variant), schedule.channels, block, &shared_bytes),
+                channels::shape(on.budget(variant), schedule.channels, block, shared_bytes),
             ))
         });
         // SAFETY: the caller vouches for the regions, and the plan for the rest.
