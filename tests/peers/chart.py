@@ -60,7 +60,7 @@ def main(method: str, card: str, paths: list[str]) -> None:
     if {case[0] for case in gains} != set(PANELS):
         sys.exit(f"the files need rankfold's auto rows, and TensorRT-LLM's\n{__doc__}")
     highest = math.ceil(2 * max(gains.values())) / 2
-    title = f"Speed over TensorRT-LLM's best, {method}, in bf16, with all ranks on one {card}"
+    title = f"Speed over TensorRT-LLM's best, {method}: bf16, all ranks on one {card}"
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}"'
         ' font-family="sans-serif" font-size="12" fill="#222">',
