@@ -48,7 +48,7 @@ families! {
         general(2), exact(2, 4, 8), shared(NORM_BYTES) => of_norm(4, N);
     NormOverChannels("norm_raw", norm::over_channels::Args):
         norm::over_channels::OverChannels<N, { 8 / N }>,
-        exact(2, 4, 8), shared(channel::SHARED_BYTES) => barriers(4).shuffles(3 * WIDTH + 5);
+        exact(2, 4, 8), shared(channel::SHARED_BYTES) => of_norm(4, WIDTH).cluster_barriers(0);
     RawTwoShot("raw", raw_two_shot::Args): raw_two_shot::RawTwoShot<N, { 8 / N }, EXACT>,
         general(4), exact(2, 4, 8), shared(channel::SHARED_BYTES) => barriers(3);
     CodedTwoShot("coded", coded_two_shot::Args): coded_two_shot::CodedTwoShot,

@@ -3,7 +3,7 @@
 # Usage: run.sh OUTPUT_DIR [PART...]    parts: allreduce fusions back_to_back single (the default is all)
 set -uo pipefail
 [ $# -ge 1 ] || { sed -n 's/^# Usage/usage/p' "$0" >&2; exit 2; }
-mkdir -p "$1" && out=$(cd "$1" && pwd) || exit
+mkdir -p "$1" && results=$(cd "$1" && pwd) || exit
 shift
 parts=" ${*:-allreduce fusions back_to_back single} "
 cd "$(dirname "$0")" || exit
@@ -38,7 +38,7 @@ note built
   nvidia-smi --query-gpu=name,driver_version,clocks.max.sm,power.limit --format=csv,noheader
   nvcc --version | grep release
   python3 -m pip list 2>/dev/null | grep -E '^(torch|triton|nvidia-nccl\S*) '
-} >"$out/environment.txt"
+} >"$results/environment.txt"
 
 # Adds to the trials file $1 those of the peer $2. It takes at most $3 seconds, and resumes after
 # each trial that hangs (exit code 3).
@@ -55,10 +55,10 @@ sweep() {
 
 # Writes $1.csv, the best of the trials of the other arguments, each a PEER:SECONDS.
 all_reduces() {
-  local trials=$out/$1_trials.csv peer
+  local trials=$results/$1_trials.csv peer
   echo peer,op,algo,dtype,world,tokens,hidden,microseconds,min,max,grid,block,cluster,max_error,status >"$trials"
   for peer in "${@:2}"; do sweep "$trials" "${peer%:*}" "${peer#*:}"; done
-  python3 summarize.py "$trials" >"$out/$1.csv" || fail "$1 results"
+  python3 summarize.py "$trials" >"$results/$1.csv" || fail "$1 results"
 }
 
 plain=(floor:30 vllm:90 trtllm:180)
@@ -74,7 +74,7 @@ if wanted single; then
     timeout -k 5 40 "$bin/single_gpu" || fail single_gpu
     timeout -k 5 90 python3 torch_peers.py eager || fail torch eager
     timeout -k 5 240 python3 torch_peers.py compile || fail torch compile
-  } >"$out/single_gpu.csv"
+  } >"$results/single_gpu.csv"
   note single done
 fi
 

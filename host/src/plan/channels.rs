@@ -19,7 +19,7 @@ pub(super) const PCIE_CHANNELS: u32 = 8;
 const CHANNELS: u32 = 128;
 const GPU_CHANNELS: u32 = 256;
 
-pub(crate) const SMALL_BLOCK: u32 = 128;
+const SMALL_BLOCK: u32 = 128;
 const PULL_BLOCK: u32 = 256;
 
 /// A short message is spread over more channels only while each has a chunk this large.

@@ -46,9 +46,8 @@ impl<'a> OverChannels<'a> {
         let suits_large_blocks =
             on.topology.is_pcie || shared_gpu::prefers_large_blocks(on.topology);
         let traffic = Traffic { granule, suits_large_blocks, ..plain };
-        let two_shot = || TwoShot::all_reduce(on, operands, plan.protocol, traffic);
         on.topology.holds(traffic.slots, granule).then(|| Self {
-            two_shot: two_shot(),
+            two_shot: TwoShot::all_reduce(on, operands, plan.protocol, traffic),
             batch,
             team,
         })
