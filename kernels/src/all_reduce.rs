@@ -67,7 +67,11 @@ pub type ExactAllReduce<T, const WORLD: usize> = AllReduce<T, WORLD, true>;
 
 /// A thread's way to the other ranks during [`AllReduce::run`].
 pub struct Exchange<'a, T, const N: usize = 4, const EXACT: bool = false> {
-    columns: Columns<'a, N, EXACT>,
+    t: Thread<'a>,
+    comm: &'a DeviceComm,
+    columns: u32,
+    /// Nothing looks at it before a sum or the exit, so its load overlaps the kernel's own.
+    phase: Phase,
     element: PhantomData<T>,
 }
 
@@ -120,14 +124,12 @@ impl<T: Summable, const N: usize, const EXACT: bool> AllReduce<T, N, EXACT> {
                 &self.comm,
                 #[inline(always)]
                 |t| {
-                    let lamport =
-                        Lamport::open(t, &self.comm, Phase::read(t, &self.comm, self.columns));
-                    let mut exchange = Exchange {
-                        columns: Columns { lamport, count: self.columns },
-                        element: PhantomData,
-                    };
+                    let Self { ref comm, columns, element } = *self;
+                    let phase = Phase::read(t, comm, columns);
+                    Lamport::<N, EXACT>::begin(t, comm);
+                    let mut exchange = Exchange { t, comm, columns, phase, element };
                     body(t, &mut exchange);
-                    exchange.columns.lamport.has_expired()
+                    exchange.phase.has_failed()
                 },
             )
         }
@@ -149,13 +151,16 @@ impl<T: Summable, const N: usize, const EXACT: bool> Exchange<'_, T, N, EXACT> {
     #[inline(always)]
     pub unsafe fn sum(&mut self, vec8: Option<u32>, values: [f32; 8]) -> [f32; 8] {
         let (each, mut packs) = (size_of::<T>() / 2, T::narrow_eight(values));
-        let first = vec8.unwrap_or(u32::MAX).min(self.columns.count) * each as u32;
+        let first = vec8.unwrap_or(u32::MAX).min(self.columns) * each as u32;
         let column = |k: usize| first + k as u32;
         let own = [Payload::new(packs[0]), Payload::new(packs[1])];
         // SAFETY: the caller brings the warp, and each column to one thread.
         unsafe {
-            unroll!(k < size_of::<T>() / 2 => { self.columns.send(column(k), own[k % 2]) });
-            unroll!(k < size_of::<T>() / 2 => { packs[k % 2] = self.columns.take_sum(column(k), own[k % 2], T::DTYPE) });
+            let lamport = Lamport::<N, EXACT>::in_phase(self.t, self.comm, self.phase);
+            let mut columns = Columns { lamport, count: self.columns };
+            unroll!(k < size_of::<T>() / 2 => { columns.send(column(k), own[k % 2]) });
+            unroll!(k < size_of::<T>() / 2 => { packs[k % 2] = columns.take_sum(column(k), own[k % 2], T::DTYPE) });
+            self.phase = self.phase.or_failed(columns.lamport.has_expired());
         }
         T::widen_eight(packs)
     }

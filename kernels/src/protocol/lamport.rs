@@ -103,6 +103,19 @@ impl<'a, const N: usize, const EXACT: bool> Lamport<'a, N, EXACT> {
     /// communicator, whose world is `N` if `EXACT`.
     #[inline(always)]
     pub unsafe fn open(t: Thread<'a>, comm: &'a DeviceComm, phase: Phase) -> Self {
+        // SAFETY: the caller has the same duties.
+        unsafe {
+            Self::begin(t, comm);
+            Self::in_phase(t, comm, phase)
+        }
+    }
+
+    /// The first half of [`open`](Self::open), which does not wait for the phase to arrive.
+    ///
+    /// # Safety
+    /// As there, and the previous launch has ended.
+    #[inline(always)]
+    pub unsafe fn begin(t: Thread<'a>, comm: &'a DeviceComm) {
         if !EXACT && comm.over_host != 0 {
             if t.index() == 0 {
                 // Orders the clears of earlier launches before what follows the barrier.
@@ -115,6 +128,14 @@ impl<'a, const N: usize, const EXACT: bool> Lamport<'a, N, EXACT> {
         if comm.admit_early != 0 {
             t.admit_next_launch();
         }
+    }
+
+    /// The second half, which a thread may repeat.
+    ///
+    /// # Safety
+    /// The thread has passed [`begin`](Self::begin), and `phase` is what it has read.
+    #[inline(always)]
+    pub unsafe fn in_phase(t: Thread<'a>, comm: &'a DeviceComm, phase: Phase) -> Self {
         Self {
             t,
             ranks: Ranks(comm),

@@ -60,6 +60,13 @@ impl Phase {
     pub fn has_failed(self) -> bool {
         self.0 & FAILED != 0
     }
+
+    /// The same phase, failed too if this launch `has_failed`.
+    #[inline(always)]
+    #[must_use]
+    pub fn or_failed(self, has_failed: bool) -> Self {
+        Self(self.0 | if has_failed { FAILED } else { 0 })
+    }
 }
 
 /// Adds to each state word what the data warps' shares lack, if the launch flips the phase.

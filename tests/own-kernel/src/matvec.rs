@@ -1,7 +1,7 @@
 //! Launches the matrix-vector product with its all-reduce on every rank, and checks it against a plain loop.
 
 use rankfold::{Buffer, Communicator, Function, Ptx, Result, Shape, bf16};
-use softmax_kernel::matvec::{Args, Operands, ProductAllReduce};
+use softmax_kernel::matvec::{Args, Operands, ProductAllReduce, SHARED_BYTES};
 
 /// One rank's operands and its kernel.
 pub struct Layer {
@@ -26,11 +26,12 @@ impl Layer {
 
     /// Enqueues one launch, and returns.
     pub fn forward(&mut self, comm: &mut Communicator) -> Result<()> {
-        const BLOCK: u32 = 32;
+        const BLOCK: u32 = 96;
         // A block waits for its peers, so all must be resident at once.
-        let (len, most) = (self.output.len(), self.function.max_grid(comm, BLOCK, 0)?);
-        let mut launch =
-            self.function.launch(comm.queue(), Shape::new(most.min(len.div_ceil(8) as u32), BLOCK));
+        let (len, most) = (self.output.len(), self.function.max_grid(comm, BLOCK, SHARED_BYTES)?);
+        // Four threads for each row.
+        let shape = Shape::new(most.min((4 * len as u32).div_ceil(BLOCK)), BLOCK);
+        let mut launch = self.function.launch(comm.queue(), shape.shared_bytes(SHARED_BYTES));
         let operands = Operands {
             matrix: launch.read(&self.matrix)?,
             vector: launch.read(&self.vector)?,

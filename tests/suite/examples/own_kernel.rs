@@ -4,7 +4,7 @@ use rankfold::{Algorithm, Error, Op, Ptx, Shape, bf16};
 use rankfold_tests::data::normal;
 use rankfold_tests::on_both;
 use rankfold_tests::reference::assert_all_ranks;
-use softmax_kernel::matvec::{Args, Operands, Product, ProductAllReduce};
+use softmax_kernel::matvec::{Args, Operands, Product, ProductAllReduce, SHARED_BYTES};
 
 #[path = "../../own-kernel/src/matvec.rs"]
 mod matvec;
@@ -37,14 +37,14 @@ on_both! {
         let [first, second] = [(&*own, &reversed), (&*peer, &matrix)].map(|(comm, matrix)| [matrix, &vector].map(|values| comm.queue().upload(values).unwrap()));
         let mut output = own.queue().zeros::<bf16>(24).unwrap();
         for is_fused in [true, false] {
-            let mut launch = exact.launch(own.queue(), Shape::new(1, 32));
+            let mut launch = exact.launch(own.queue(), Shape::new(1, 64).shared_bytes(SHARED_BYTES));
             let operands = Operands { matrix: launch.read(&first[0]).unwrap(), vector: launch.read(&first[1]).unwrap(), output: launch.write(&mut output).unwrap() };
             // SAFETY: the PTX is this kernel's, which runs the all-reduce over the whole output.
             unsafe { launch.enqueue_with_all_reduce(own, 24, |all_reduce| Args { all_reduce, operands }) }.unwrap();
             if is_fused {
                 layer.forward(peer).unwrap();
             } else {
-                let mut launch = product.launch(peer.queue(), Shape::new(2, 32));
+                let mut launch = product.launch(peer.queue(), Shape::new(2, 32).shared_bytes(SHARED_BYTES));
                 let operands = Operands { matrix: launch.read(&second[0]).unwrap(), vector: launch.read(&second[1]).unwrap(), output: launch.write(&mut layer.output).unwrap() };
                 // SAFETY: the PTX is this kernel's.
                 unsafe { launch.enqueue(&operands) }.unwrap();

@@ -1,15 +1,21 @@
 //! A row-parallel matrix-vector product, as a decoder has for one token: each rank holds a part of the vector and of
 //! every row, and the ranks' products are summed.
 //!
-//! A warp takes eight rows at a time. A launch has any number of blocks, of whole warps.
+//! A warp takes eight rows at a time. A launch has any number of blocks, of whole warps, and [`SHARED_BYTES`].
 
 use rankfold_kernels::all_reduce::{self, AllReduce};
 use rankfold_kernels::math::fma;
 use rankfold_kernels::op::Sum;
-use rankfold_kernels::{Bf16, Float, Kernel, Pack, Slice, SliceMut, SyncCounts, Thread, warp};
+use rankfold_kernels::{
+    Bf16, Float, Kernel, Pack, Shared, Slice, SliceMut, SyncCounts, Thread, warp,
+};
+
+/// Eight sums for each warp of the largest block.
+pub const SHARED_BYTES: u32 = 32 * size_of::<Pack>() as u32;
 
 /// Those of [`Product`].
-pub const PRODUCT_SYNC_COUNTS: SyncCounts = SyncCounts::of_warp_reduce::<f32>().times(8);
+pub const PRODUCT_SYNC_COUNTS: SyncCounts =
+    SyncCounts::of_warp_reduce::<f32>().times(8).barriers(2);
 
 /// Those of [`ProductAllReduce`].
 pub const SYNC_COUNTS: SyncCounts = PRODUCT_SYNC_COUNTS.plus(all_reduce::SYNC_COUNTS);
@@ -65,7 +71,7 @@ impl Kernel for Product {
     #[inline(always)]
     unsafe fn run(t: Thread<'_>, operands: &Operands) {
         t.wait_for_previous_launch();
-        // SAFETY: every thread comes here.
+        // SAFETY: every thread comes here, and the launch has the shared memory.
         unsafe { operands.multiply(t, |_, sums| sums) }
     }
 }
@@ -76,7 +82,7 @@ impl<const N: usize, const EXACT: bool> Kernel for ProductAllReduce<N, EXACT> {
 
     #[inline(always)]
     unsafe fn run(t: Thread<'_>, Args { all_reduce, operands }: &Self::Args) {
-        // SAFETY: every thread comes here. Each vec8 of the output is one lane's, and a warp's ascend.
+        // SAFETY: as for the product. Each vec8 of the output is one lane's, and a block's ascend.
         unsafe {
             all_reduce.run(
                 t,
@@ -94,28 +100,40 @@ impl<const N: usize, const EXACT: bool> Kernel for ProductAllReduce<N, EXACT> {
 }
 
 impl Operands {
-    /// Stores what `finish` makes of each eight sums. The whole warp calls that, and its first lane has the sums
-    /// and their number.
+    /// Stores what `finish` makes of each eight sums. The block's first warp calls that, with a lane for each warp's
+    /// sums and their number. For eight warps it sends a whole cache line, which is quicker than 16 bytes from each.
     ///
     /// # Safety
-    /// Every thread of the warp makes this call.
+    /// Every thread of the block makes this call, and the launch has the shared memory.
     #[inline(always)]
     unsafe fn multiply(
         &self,
         t: Thread<'_>,
         mut finish: impl FnMut(Option<u32>, [f32; 8]) -> [f32; 8],
     ) {
-        let warps = t.block_size() / warp::SIZE;
-        let mut first_row = 8 * u64::from(t.block() * warps + t.warp());
-        while first_row < self.output.len() {
-            let mut sums = self.sums_of_lane(t, first_row);
-            // SAFETY: the warp's lanes all have the same rows.
-            for_eight!(row => sums[row] = unsafe { warp::reduce(t, sums[row], Sum) });
-            let sums = finish((t.lane() == 0).then_some((first_row / 8) as u32), sums);
-            if t.lane() == 0 {
-                self.output.set_eight(t, first_row, sums);
+        let (warps, of_warps) = (t.block_size() / warp::SIZE, Shared::<Pack>::new(0));
+        let mut first_vec8 = t.block() * warps;
+        while 8 * u64::from(first_vec8) < self.output.len() {
+            let mut sums = self.sums_of_lane(t, 8 * u64::from(first_vec8 + t.warp()));
+            // SAFETY: the loop's condition is the same in the whole block, and each warp has a place of its own.
+            let gathered = unsafe {
+                for_eight!(row => sums[row] = warp::reduce(t, sums[row], Sum));
+                if t.lane() == 0 {
+                    t.store_shared(of_warps.at(t.warp()), Bf16::narrow_eight(sums)[0]);
+                }
+                t.barrier();
+                let gathered = t.load_shared(of_warps.at(t.lane().min(warps - 1)));
+                t.barrier();
+                gathered
+            };
+            if t.warp() == 0 {
+                let vec8 = (t.lane() < warps).then_some(first_vec8 + t.lane());
+                let sums = finish(vec8, Bf16::widen_pack(gathered));
+                if let Some(vec8) = vec8 {
+                    self.output.set_eight(t, 8 * u64::from(vec8), sums);
+                }
             }
-            first_row += 8 * u64::from(t.grid_size() * warps);
+            first_vec8 += t.grid_size() * warps;
         }
     }
 

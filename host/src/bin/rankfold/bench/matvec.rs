@@ -4,7 +4,7 @@ use anyhow::Result;
 use rankfold::internal::load;
 use rankfold::{Buffer, Communicator, Function, Op, Shape, bf16};
 use rankfold_kernels::Entry;
-use rankfold_kernels::local::matvec::{Args, Operands, Product, ProductAllReduce};
+use rankfold_kernels::local::matvec::{Args, Operands, Product, ProductAllReduce, SHARED_BYTES};
 
 use super::cases::count_different;
 use super::producer::Producer;
@@ -13,9 +13,6 @@ use super::stopwatch::Stopwatch;
 
 const HIDDEN: usize = 4096;
 const CALLS: usize = 50;
-
-/// Each warp has eight rows, so that a rank has 32 blocks.
-const SHAPE: Shape = Shape::new(32, 512);
 
 struct Rank<const WORLD: usize> {
     comm: Communicator,
@@ -80,6 +77,10 @@ where
 }
 
 impl<const WORLD: usize> Rank<WORLD> {
+    /// Each warp has eight rows, and all ranks together have 128 blocks.
+    const SHAPE: Shape =
+        Shape::new(128 / WORLD as u32, 128 * WORLD as u32).shared_bytes(SHARED_BYTES);
+
     /// Both forms have the same grid, and follow a kernel that writes the vector.
     fn forward(&mut self, is_fused: bool) -> rankfold::Result<()> {
         let Self { comm, producer, product, fused, matrix, vector, output } = self;
@@ -95,7 +96,7 @@ impl<const WORLD: usize> Rank<WORLD> {
             };
         }
         if is_fused {
-            let mut launch = fused.launch(comm.queue(), SHAPE);
+            let mut launch = fused.launch(comm.queue(), Self::SHAPE);
             let operands = operands!(launch);
             // SAFETY: the kernel is ours, and runs the all-reduce over the whole output.
             return unsafe {
@@ -105,7 +106,7 @@ impl<const WORLD: usize> Rank<WORLD> {
                 })
             };
         }
-        let mut launch = product.launch(comm.queue(), SHAPE.dependent(true));
+        let mut launch = product.launch(comm.queue(), Self::SHAPE.dependent(true));
         let operands = operands!(launch);
         // SAFETY: the kernel is ours, and waits for the previous launch.
         unsafe { launch.enqueue(&operands)? };
