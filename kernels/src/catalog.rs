@@ -26,26 +26,26 @@ const TASKS_BYTES: u32 = send_recv::shared_bytes(2 * fifo::MAX_FIFOS + fifo::MAX
 
 families! {
     OneShot("one_shot", all_reduce::Args): all_reduce::OneShot<N, EXACT>,
-        general(4), exact(2, 4, 8), shared(0) => barriers(3);
+        general(4), exact(2, 4, 8), shared(0) => barriers(2 + for_host(EXACT));
     // Between two ranks, the second shot saves no traffic.
     TwoShot("two_shot", all_reduce::Args): all_reduce::TwoShot<N, EXACT>,
-        general(4), exact(4, 8), shared(0) => barriers(3);
+        general(4), exact(4, 8), shared(0) => barriers(2 + for_host(EXACT));
     SmallOneShot("small_one_shot", all_reduce::Args): small_all_reduce::SmallAllReduce<N, false>,
         exact(2, 4, 8), shared(0) => barriers(0);
     SmallTwoShot("small_two_shot", all_reduce::Args): small_all_reduce::SmallAllReduce<N, true>,
         exact(4, 8), shared(0) => barriers(0);
     NormOneShot("norm_one_shot", norm::Args): norm::OneShot<N, EXACT>,
-        general(4), exact(2, 4, 8), shared(NORM_BYTES) => of_norm(4, 1);
+        general(4), exact(2, 4, 8), shared(NORM_BYTES) => of_norm(3 + for_host(EXACT), 1);
     NormTwoShot("norm_two_shot", norm::Args): norm::TwoShot<N, EXACT>,
-        general(2), exact(2, 4, 8), shared(NORM_BYTES) => of_norm(4, N);
+        general(2), exact(2, 4, 8), shared(NORM_BYTES) => of_norm(3 + for_host(EXACT), N);
     SmallNormOneShot("small_norm_one_shot", norm::Args): norm::small::Small<N, false>,
         exact(2, 4, 8), shared(NORM_BYTES) => of_norm(1, 1);
     SmallNormTwoShot("small_norm_two_shot", norm::Args): norm::small::Small<N, true>,
         exact(4, 8), shared(NORM_BYTES) => of_norm(1, N);
     NormExchange("norm_exchange", norm::Args): norm::Exchange<N, EXACT>,
-        general(4), exact(2, 4, 8), shared(0) => barriers(1);
+        general(4), exact(2, 4, 8), shared(0) => barriers(for_host(EXACT));
     NormFinish("norm_finish", norm::Args): norm::Finish<N, EXACT>,
-        general(2), exact(2, 4, 8), shared(NORM_BYTES) => of_norm(4, N);
+        general(2), exact(2, 4, 8), shared(NORM_BYTES) => of_norm(3 + for_host(EXACT), N);
     NormOverChannels("norm_raw", norm::over_channels::Args):
         norm::over_channels::OverChannels<N, { 8 / N }>,
         exact(2, 4, 8), shared(channel::SHARED_BYTES) => of_norm(4, WIDTH).cluster_barriers(0);
@@ -62,13 +62,13 @@ families! {
     Spread("spread", spread::Args): spread::Spread,
         general(1), shared(channel::SHARED_BYTES) => barriers(2);
     AllGather("gather", all_gather::Args): all_gather::AllGather<N, EXACT>,
-        general(4), exact(2, 4, 8), shared(0) => barriers(3);
+        general(4), exact(2, 4, 8), shared(0) => barriers(2 + for_host(EXACT));
     ReduceScatter("scatter", reduce_scatter::Args): reduce_scatter::ReduceScatter<N, EXACT>,
-        general(4), exact(2, 4, 8), shared(0) => barriers(3);
+        general(4), exact(2, 4, 8), shared(0) => barriers(2 + for_host(EXACT));
     Broadcast("broadcast", broadcast::Args): broadcast::Broadcast<N, EXACT>,
-        general(8), exact(2, 4, 8), shared(0) => barriers(1);
+        general(8), exact(2, 4, 8), shared(0) => barriers(for_host(EXACT));
     AllToAll("all_to_all", all_to_all::Args): all_to_all::AllToAll<N, EXACT>,
-        general(2), exact(2, 4, 8), shared(0) => barriers(3);
+        general(2), exact(2, 4, 8), shared(0) => barriers(2 + for_host(EXACT));
     RawAllToAll("raw_all_to_all", raw_all_to_all::Args): raw_all_to_all::RawAllToAll,
         general(1), shared(channel::SHARED_BYTES) => barriers(2);
     AnyOneShot("any_one_shot", any_one_shot::Args): any_one_shot::AnyOneShot<N>,
@@ -86,13 +86,16 @@ families! {
 
 /// The families that a group does not load at set-up.
 pub mod with_fusions {
-    use super::{NORM_BYTES, WIDTH, families, fusions, of_fused_exchange, of_fusions, of_sharded};
+    use super::{
+        NORM_BYTES, OF_SMALL_EXCHANGE, WIDTH, families, fusions, of_fused_exchange, of_fusions,
+        of_sharded,
+    };
 
     families! {
         OneShot("fusions_one_shot", fusions::Args): fusions::OneShot<N, EXACT>,
             general(4), exact(2, 4, 8), shared(NORM_BYTES) in "fusions" => of_fused_exchange(1, EXACT);
         Small("fusions_small", fusions::Args): fusions::Small<N>,
-            exact(2, 4, 8), shared(NORM_BYTES) in "fusions" => of_fused_exchange(1, true);
+            exact(2, 4, 8), shared(NORM_BYTES) in "fusions" => OF_SMALL_EXCHANGE;
         TwoShot("fusions_two_shot", fusions::Args): fusions::TwoShot<N, EXACT>,
             general(2), exact(2, 4, 8), shared(NORM_BYTES) in "fusions" => of_fused_exchange(N, EXACT);
         Sharded("fusions_sharded", fusions::Args): fusions::Sharded<N, EXACT>,
@@ -221,6 +224,11 @@ const fn barriers(count: usize) -> SyncCounts {
     SyncCounts::NONE.barriers(count)
 }
 
+/// The barrier for host memory, which only a general Lamport kernel has.
+const fn for_host(is_exact: bool) -> usize {
+    if is_exact { 0 } else { 1 }
+}
+
 /// Three shuffles for each pack of a batch, and five for the row.
 const fn of_norm(block_barriers: usize, batch: usize) -> SyncCounts {
     barriers(block_barriers).cluster_barriers(1).shuffles(3 * batch + 5)
@@ -235,10 +243,12 @@ const fn of_fusions(protocol_barriers: usize, batch: usize, is_fast: bool) -> Sy
     barriers(protocol_barriers + reductions).cluster_barriers(1).shuffles(shuffles)
 }
 
-/// A general kernel has one more barrier, for host memory.
 const fn of_fused_exchange(batch: usize, is_fast: bool) -> SyncCounts {
-    of_fusions(if is_fast { 2 } else { 3 }, batch, is_fast)
+    of_fusions(2 + for_host(is_fast), batch, is_fast)
 }
+
+/// It has one round, and no first norm.
+const OF_SMALL_EXCHANGE: SyncCounts = barriers(2).cluster_barriers(1).shuffles(2 * (3 + 5) + 4);
 
 /// Four more shuffles bring the codes of two packs together.
 const fn of_sharded(is_fast: bool) -> SyncCounts {

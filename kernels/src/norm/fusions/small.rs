@@ -15,8 +15,8 @@ use crate::protocol::launch;
 use crate::protocol::phase::Phase;
 use crate::{Global, Kernel, Thread};
 
-/// Beside the conditions of an exact kernel with [`Args`], a launch needs a cluster for each row, and
-/// no bias, experts, first norm, `f32` weights or multicast.
+/// Beside the conditions of an exact kernel with [`Args`], a launch needs rows in a single chunk, a cluster for
+/// each, and no bias, experts, first norm, `f32` weights or multicast.
 pub struct Small<const N: usize>;
 
 impl<const N: usize> Kernel for Small<N> {
