@@ -183,6 +183,11 @@ pub(crate) fn suits_one_shot_with_fusions(
     topology.max_ranks_per_gpu == 1 || bytes <= if only_codes { 1 << 20 } else { 256 << 10 }
 }
 
+/// Whether the fusions' kernel over channels is the quicker one where the plain norm takes a Lamport two-shot.
+pub(crate) fn prefers_channels_with_fusions(topology: Topology, only_codes: bool) -> bool {
+    (topology.world, topology.max_ranks_per_gpu) == (2, 2) && !only_codes
+}
+
 /// Whether MoE finalize is quicker inside the exchange than before it. A rank's few resident threads
 /// have too few of the experts' rows in flight for a larger output.
 pub(crate) fn suits_fused_finalize(topology: Topology, bytes: u64) -> bool {

@@ -53,7 +53,15 @@ impl Collective for WithFusions<'_> {
         if let Some(rest) = self.as_plain(rank, call) {
             return self.plain().plan(rank, &rest);
         }
-        let plan = request.plan(&rank.rules, &rank.rules.all_reduce_rms_norm)?;
+        let only_codes = job.fusions.are_only_codes();
+        let mut plan = request.plan(&rank.rules, &rank.rules.all_reduce_rms_norm)?;
+        if self.reduction.algorithm == Algorithm::Auto
+            && plan == Pattern::TwoShot.by(Protocol::Lamport)
+            && (data_type(call) == DataType::Bf16 && call.between.is_none())
+            && shared_gpu::prefers_channels_with_fusions(rank.topology, only_codes)
+        {
+            plan.protocol = Protocol::Pull;
+        }
         if !self.is_fused(rank, call, plan) {
             return kernels.check_alone(job).map(|()| plan);
         }
@@ -62,7 +70,7 @@ impl Collective for WithFusions<'_> {
                 || shared_gpu::suits_one_shot_with_fusions(
                     rank.topology,
                     request.bytes,
-                    job.fusions.are_only_codes(),
+                    only_codes,
                 ))
             && chunk_rows(rank, job.batch, Pattern::OneShot).is_ok();
         let pattern = if is_one_shot { Pattern::OneShot } else { Pattern::TwoShot };
