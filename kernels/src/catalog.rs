@@ -230,8 +230,12 @@ const fn for_host(is_exact: bool) -> usize {
 }
 
 /// Three shuffles for each pack of a batch, and five for the row.
+const fn row_shuffles(batch: usize) -> usize {
+    3 * batch + 5
+}
+
 const fn of_norm(block_barriers: usize, batch: usize) -> SyncCounts {
-    barriers(block_barriers).cluster_barriers(1).shuffles(3 * batch + 5)
+    barriers(block_barriers).cluster_barriers(1).shuffles(row_shuffles(batch))
 }
 
 /// A row has three reductions, of which a general kernel's first two are one loop. A fast kernel also
@@ -239,7 +243,7 @@ const fn of_norm(block_barriers: usize, batch: usize) -> SyncCounts {
 const fn of_fusions(protocol_barriers: usize, batch: usize, is_fast: bool) -> SyncCounts {
     let for_groups = if batch == 1 { 4 } else { 3 * batch / 2 };
     let (reductions, others) = if is_fast { (3, for_groups) } else { (2, 0) };
-    let shuffles = reductions * (3 * batch + 5) + others;
+    let shuffles = reductions * row_shuffles(batch) + others;
     barriers(protocol_barriers + reductions).cluster_barriers(1).shuffles(shuffles)
 }
 
@@ -248,7 +252,8 @@ const fn of_fused_exchange(batch: usize, is_fast: bool) -> SyncCounts {
 }
 
 /// It has one round, and no first norm.
-const OF_SMALL_EXCHANGE: SyncCounts = barriers(2).cluster_barriers(1).shuffles(2 * (3 + 5) + 4);
+const OF_SMALL_EXCHANGE: SyncCounts =
+    barriers(2).cluster_barriers(1).shuffles(2 * row_shuffles(1) + 4);
 
 /// Four more shuffles bring the codes of two packs together.
 const fn of_sharded(is_fast: bool) -> SyncCounts {
