@@ -230,7 +230,9 @@ on_both! {
     fn many_tokens_experts_are_finalized_before_the_exchange(backend) {
         let experts = Some(Moe { top_k: backend.sized(1, 9), ..MOE });
         let plain = Spec { experts, ..Spec::new(Type::Bf16, 115, 1152) };
-        let specs = [plain, Spec { fp8: Some(TOKEN), fp8_only: true, ..plain }, Spec { dtype: Type::F32, hidden: 577, ..plain }];
+        let codes = Spec { fp8: Some(TOKEN), fp8_only: true, ..plain };
+        // By `Auto`, these two ranks take the channels for the codes under either table.
+        let specs = [plain, codes, Spec { method: Algorithm::TwoShot.into(), ..codes }, Spec { dtype: Type::F32, hidden: 577, ..plain }];
         for way in ["two-shot", "pull"] {
             let settings = builder().tuning(Table::reducing(way).tuning());
             let ranks = settings.for_devices(&vec![backend.devices(1).remove(0); 2]);
